@@ -1,0 +1,94 @@
+"""The three ways to load a saved adapter. Each reads and checks the files before it touches the model."""
+
+import os
+from collections.abc import Callable
+from pickle import UnpicklingError
+from typing import Any
+
+import peft
+from safetensors import SafetensorError
+from torch import Tensor
+
+from trl_gqa_adapter.adapter import compat
+from trl_gqa_adapter.adapter.in_peft_model import has_our_tuner
+from trl_gqa_adapter.adapter.plan import make_plan
+from trl_gqa_adapter.adapter.tuner import inject, stays_stock
+from trl_gqa_adapter.adapter.weights import check_fit
+from trl_gqa_adapter.errors import AdapterError
+
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token", "use_auth_token")
+
+
+def checked_from_pretrained(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`PeftModel.from_pretrained`."""
+    named = compat.named_arguments(original, args, kwargs)
+    base, source = named["model"], named["model_id"]
+    config = named.get("config") or read_config(source, named)
+    if not isinstance(config, peft.AdaptionPromptConfig) or stays_stock(base):
+        return original(*args, **kwargs)
+    _check(base, config, source, named)
+    model = original(*args, **kwargs)
+    if not named.get("is_trainable"):  # older releases leave modules_to_save trainable
+        model.base_model.set_requires_grad(model.active_adapter, False)
+    return model
+
+
+def checked_load_adapter(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`PeftModel.load_adapter`."""
+    named = compat.named_arguments(original, args, kwargs)
+    model, source = args[0], named["model_id"]
+    if has_our_tuner(model):
+        config = model.peft_config.get(named["adapter_name"]) or read_config(source, named)
+        if config is not None:
+            _check(model.base_model.model, config, source, named)
+    return original(*args, **kwargs)
+
+
+def load_into_transformers_model(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """`PreTrainedModel.load_adapter`, which `from_pretrained(adapter_folder)` and `pipeline` call."""
+    named = compat.named_arguments(original, args, kwargs)
+    model, load_config = args[0], named.get("load_config")
+    source = named.get("peft_model_id") or getattr(load_config, "pretrained_model_name_or_path", None)
+    options = {**named, **(getattr(load_config, "download_kwargs", None) or {}), **(named.get("adapter_kwargs") or {})}
+    config = named.get("peft_config") or (source and read_config(source, options))
+    if not isinstance(config, peft.AdaptionPromptConfig) or stays_stock(model):
+        return original(*args, **kwargs)
+    tensors = named.get("adapter_state_dict") or (read_tensors(source, options) if source else {})
+    plan, name = make_plan(model, config), named.get("adapter_name") or "default"
+    check_fit(model, plan, tensors)
+    plan.config.inference_mode = not named.get("is_trainable")
+    inject(model, plan.config, name)
+    model._hf_peft_config_loaded = True
+    tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in tensors.items()}
+    peft.set_peft_model_state_dict(model, tensors, adapter_name=name)
+    if plan.config.inference_mode:
+        model.eval()
+    return compat.clean_loading_report()
+
+
+def read_config(source: str | os.PathLike[str], options: dict[str, Any]) -> Any:
+    """The saved config if it is an adaption prompt's, or else None."""
+    source, hub = os.fspath(source), _hub_options(options)
+    if peft.PeftConfig._get_peft_type(source, **hub) != "ADAPTION_PROMPT":
+        return None
+    return peft.AdaptionPromptConfig.from_pretrained(source, **hub)
+
+
+def read_tensors(source: str | os.PathLike[str], options: dict[str, Any]) -> dict[str, Tensor]:
+    source = os.fspath(source)
+    folder = os.path.join(source, options.get("subfolder") or "")
+    if os.path.isdir(folder) and not {"adapter_model.safetensors", "adapter_model.bin"} & set(os.listdir(folder)):
+        raise AdapterError(f"The adapter's weights are missing: {folder} has no adapter_model.safetensors.")
+    try:
+        return dict(peft.load_peft_weights(source, device="cpu", **_hub_options(options)))
+    except (SafetensorError, UnpicklingError, EOFError, RuntimeError) as error:
+        raise AdapterError(f"The adapter_model file in {source} is truncated or corrupt: {error}") from error
+
+
+def _check(base: Any, config: Any, source: str, options: dict[str, Any]) -> None:
+    plan = make_plan(base, config)
+    check_fit(base, plan, read_tensors(source, options), options.get("ignore_mismatched_sizes", False))
+
+
+def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in HUB_OPTIONS if options.get(name) not in (None, "")}

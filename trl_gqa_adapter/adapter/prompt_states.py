@@ -1,0 +1,68 @@
+"""The keys and values that a layer makes of its prompts, and their reuse within one generation."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trl_gqa_adapter.adapter.compat import is_compiling
+from trl_gqa_adapter.maths import add_prompt_attention, fold_prompt
+
+
+class PromptStates:
+    """Keys and values of (key/value heads, prompt tokens, head width), and the gate."""
+
+    def __init__(self, keys: Tensor, values: Tensor, gate: Tensor) -> None:
+        self.keys, self.values, self.gate = keys, values, gate
+        self.folded: tuple[Tensor, Tensor] | None = None  # the scale is known only once the layer attends
+
+    def add_to(self, output: Tensor, query: Tensor, scale: float | None, softcap: float | None) -> Tensor:
+        if self.folded is None:
+            scale = query.shape[-1] ** -0.5 if scale is None else scale
+            self.folded = fold_prompt(self.keys, self.values, self.gate, query, scale)
+        return add_prompt_attention(output, query, *self.folded, softcap)
+
+
+KeyReader = Callable[[Any, Tensor, dict[str, Any]], tuple[Tensor, Tensor]]
+
+# Its `states` last for one `generate` call. Any longer, and an optimizer step, a load or an edit would outdate them.
+_generation = threading.local()
+
+
+def generate_with_cached_prompts(generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    outer = getattr(_generation, "states", None)
+    _generation.states = {}
+    try:
+        return generate(*args, **kwargs)
+    finally:
+        _generation.states = outer
+
+
+def active_prompt_states(attention: Any, inputs: dict[str, Any], read_keys: KeyReader) -> list[PromptStates]:
+    cache = None if torch.is_grad_enabled() else getattr(_generation, "states", None)
+    found = []
+    for module in attention.adaption.active_prompts():
+        states = None if cache is None else cache.get(module)
+        if states is None:
+            hidden = inputs["hidden_states"]
+            prompt, gate = module()
+            keys, values = read_keys(attention, prompt.to(hidden.device, hidden.dtype), inputs)
+            states = PromptStates(keys, values, gate.to(keys.device))
+            if cache is not None and not is_compiling():  # a CUDA graph overwrites its outputs when it next runs
+                cache[module] = states
+        found.append(states)
+    return found
+
+
+def project_keys(attention: Any, prompt: Tensor, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    shape = (1, prompt.shape[1], -1, attention.head_dim)
+    keys, values = attention.k_proj(prompt).view(shape), attention.v_proj(prompt).view(shape)
+    if hasattr(attention, "k_norm"):
+        keys = attention.k_norm(keys)
+    return keys[0].transpose(0, 1), values[0].transpose(0, 1)
+
+
+def named_inputs(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**dict(zip(attention.adaption.argument_names, args)), **kwargs} if args else kwargs  # noqa: B905

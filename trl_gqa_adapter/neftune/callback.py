@@ -1,0 +1,106 @@
+"""NEFTuneCallback, and the Trainer patch that serves `neftune_noise_alpha` with it."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, Literal
+
+import torch
+from transformers import TrainerCallback
+
+from trl_gqa_adapter.neftune.noise import EmbeddingNoise, noises_on, remove_builtin_noise
+from trl_gqa_adapter.neftune.run import TrainingRun
+
+
+class _Default(float):
+    """An alpha that the user did not choose."""
+
+
+DEFAULT_ALPHA = _Default(5.0)
+
+
+class NEFTuneCallback(TrainerCallback):
+    """Adds uniform noise within alpha / sqrt(length * width) to the token embeddings, in training passes only.
+
+    Args:
+        noise_alpha: The size of the noise, or 0 for none. Left out, it is `neftune_noise_alpha` if that is set.
+        scale: "example" takes the length of each example, as the paper's experiments do. "batch" takes the batch's.
+    """
+
+    def __init__(self, noise_alpha: float = DEFAULT_ALPHA, scale: Literal["example", "batch"] = "example") -> None:
+        _check_alpha("noise_alpha", noise_alpha)
+        if scale not in ("example", "batch"):
+            raise ValueError(f'scale must be "example" or "batch", not {scale!r}.')
+        self.noise_alpha, self.scale = noise_alpha, scale
+        self._noise: EmbeddingNoise | None = None
+        self._replicas = 1
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._alpha(args)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        model, alpha, scale = kwargs["model"], self._alpha(args), self.scale
+        for other in noises_on(model):  # left by a crash, or put there a moment ago by a second callback
+            if other is not self._noise and other.is_running() and not other.saw_embeddings:
+                alpha = _agree(alpha, other.alpha, "a second NEFTuneCallback")
+                scale = "batch" if "batch" in (scale, other.scale) else scale
+            other.remove()
+        remove_builtin_noise(model)
+        self._noise = EmbeddingNoise(model, alpha, scale, TrainingRun().is_running) if alpha else None
+        self._replicas = getattr(model, "_tp_size", None) or 1  # tensor-parallel ranks share their activations
+        if args.torch_compile or hasattr(model, "_orig_mod"):
+            torch.compiler.reset()  # code that was compiled earlier ignores new hooks
+        self.on_step_begin(args, state, control)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._noise is not None:
+            self._noise.reseed(args.seed, args.process_index // self._replicas, state.global_step)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._noise is not None and self._noise.is_running() and not self._noise.saw_embeddings:
+            raise RuntimeError(
+                "NEFTune added no noise, because a whole step never called the model's input embeddings. Pass "
+                "input_ids in place of inputs_embeds, and do not run a compiled model before training starts."
+            )
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._noise is not None:
+            self._noise.remove()
+            self._noise = None
+
+    def _alpha(self, args: Any) -> float:
+        argument = getattr(args, "neftune_noise_alpha", None)
+        if argument is None:
+            return self.noise_alpha
+        _check_alpha("neftune_noise_alpha", argument)
+        return _agree(self.noise_alpha, argument, "neftune_noise_alpha")
+
+
+def _check_alpha(name: str, alpha: Any) -> None:
+    if isinstance(alpha, bool) or not isinstance(alpha, Real) or not 0 <= float(alpha) < math.inf:
+        raise ValueError(f"{name} must be a finite number, 0 or more, not {alpha!r}.")
+
+
+def _agree(ours: float, theirs: float, source: str) -> float:
+    if isinstance(ours, _Default):
+        return theirs
+    if not isinstance(theirs, _Default) and ours != theirs:
+        raise ValueError(f"NEFTuneCallback has noise_alpha={ours}, but {source} has {theirs}. Set only one of them.")
+    return ours
+
+
+def train_with_callback(train: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    alpha = getattr(trainer, "neftune_noise_alpha", None)
+    if alpha is None:
+        return train(trainer, *args, **kwargs)
+    _check_alpha("neftune_noise_alpha", alpha)
+    callback = NEFTuneCallback(alpha)
+    if not any(isinstance(each, NEFTuneCallback) for each in trainer.callback_handler.callbacks):
+        trainer.add_callback(callback)
+    trainer.neftune_noise_alpha = None
+    try:
+        return train(trainer, *args, **kwargs)
+    finally:
+        trainer.neftune_noise_alpha = alpha
+        if callback in trainer.callback_handler.callbacks:
+            trainer.remove_callback(callback)

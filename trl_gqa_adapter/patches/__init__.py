@@ -1,0 +1,73 @@
+"""Turns the patches on and off. `for_transformers` and `for_peft` list them, each with its reason."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Literal, NamedTuple
+
+import wrapt
+
+from trl_gqa_adapter import switch
+from trl_gqa_adapter.patches import for_peft, for_transformers
+from trl_gqa_adapter.patches.edits import Edit
+
+PATCHES = [*for_transformers.PATCHES, *for_peft.PATCHES]
+
+_applied: dict[tuple[str, str], list[Edit]] = {}  # by patch name and module name
+_watched: set[str] = set()
+
+
+class PatchStatus(NamedTuple):
+    name: str
+    reason: str
+    state: Literal["applied", "waiting", "off"]  # a patch waits until its library is imported
+
+
+def patch() -> None:
+    """Patch the libraries that are imported now, and the others when they are. A second call changes nothing."""
+    switch.patched = True
+    with _all_or_nothing():
+        for name in dict.fromkeys(name for each in PATCHES for name in each.modules):
+            if name not in _watched:
+                _watched.add(name)
+                wrapt.register_post_import_hook(_patch_module, name)
+            elif name in sys.modules:
+                _patch_module(sys.modules[name])
+
+
+def unpatch() -> None:
+    """Restore every original. A model adapted earlier raises until `patch()` is called again."""
+    switch.patched = False
+    while _applied:
+        for edit in reversed(_applied.popitem()[1]):
+            edit.undo()
+
+
+def status() -> list[PatchStatus]:
+    """Each patch, why it exists, and whether it is in place."""
+    applied = {name for (name, _), edits in _applied.items() if edits}
+    idle: Literal["waiting", "off"] = "waiting" if switch.patched else "off"
+    return [PatchStatus(each.name, each.reason, "applied" if each.name in applied else idle) for each in PATCHES]
+
+
+def _patch_module(module: ModuleType) -> None:
+    if not switch.patched:
+        return  # wrapt cannot take an import hook back
+    with _all_or_nothing():
+        for each in PATCHES:
+            key = (each.name, module.__name__)
+            if module.__name__ in each.modules and key not in _applied:
+                done = _applied[key] = []
+                for edit in each.edits(module):
+                    edit.apply()
+                    done.append(edit)
+
+
+@contextmanager
+def _all_or_nothing() -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        unpatch()
+        raise
