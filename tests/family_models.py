@@ -6,8 +6,6 @@ import pytest
 import transformers
 from tiny import SHAPE, from_config
 
-from trl_gqa_adapter.adapter.families import MULTIMODAL_TYPES
-
 # Each applies only to the configs that have it. Windows are shorter than the test input, so that they bite.
 SMALL = {
     "head_dim": 16,
@@ -28,11 +26,23 @@ HYBRID = {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_atte
 # YaRN multiplies cos and sin by a factor, which is part of the rotation: the oracle's position 0 would keep it.
 PLAIN_ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 OVERRIDES = {
+    "bailing_hybrid": HYBRID,
+    "bamba": {"attn_layer_indices": [0, 2]},
     "cohere": {"use_qk_norm": True},
+    "dots1": {"n_shared_experts": 1},
+    "falcon_h1": {"mamba_d_ssm": 128},
     "gemma2": {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 7},
     "gpt_oss": {"rope_scaling": PLAIN_ROPE},
     "granite": {"attention_multiplier": 0.2},
+    "granitemoehybrid": {"layer_types": ["attention", "mamba", "attention"]},
+    "helium": {"head_dim": 8},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 0, "use_mamba_kernels": False},
+    "lara_mini": HYBRID,
+    "lfm2_moe": {"layer_types": ["full_attention", "conv", "full_attention"]},
+    "lfm3": {"layer_types": ["full_attention", "conv", "full_attention"]},
     "llama4_text": {"no_rope_layers": [1, 1, 0], "floor_scale": 4},
+    "nemotron_h": {"hybrid_override_pattern": "*-*"},
+    "olmo_hybrid": HYBRID,
     "phi3": {"partial_rotary_factor": 0.5},
     "qwen3_5_moe_text": HYBRID,
     "qwen3_5_text": HYBRID,
@@ -62,7 +72,7 @@ def text_options(model_type):
 def family_model(model_type, backend="eager", **overrides):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
-    if model_type not in MULTIMODAL_TYPES:
+    if model_type not in MULTIMODAL:
         config = transformers.AutoConfig.for_model(model_type, **{**text_options(model_type), **overrides})
         return from_config(config, backend=backend)
     text_type, vision, options = MULTIMODAL[model_type]

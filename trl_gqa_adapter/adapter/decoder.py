@@ -12,7 +12,7 @@ from trl_gqa_adapter.adapter.families import (FAMILIES, HOOK_SEAM_TYPES, MODELIN
 from trl_gqa_adapter.errors import UnsupportedModelError, installed_version
 
 ATTENTION_NAMES = ("self_attn", "attention", "attn", "mixer")
-NOT_SOFTMAX = re.compile("Linear|Lightning|Delta|Mamba")
+SOFTMAX_CLASS = re.compile("(?!.*(Linear|Lightning|Delta|Mamba)).*(Attention|Attn|MLA)")
 HOW_TO_REGISTER = "Call trl_gqa_adapter.register_model_type(model) to check this model and add it, or use LoRA."
 
 
@@ -77,8 +77,13 @@ def find_decoder(model: nn.Module) -> Decoder:
         if (attentions := _softmax_attentions(layers, name))
     ]
     if len(found) != 1:
-        raise UnsupportedModelError(outer, f"it has {len(found)} stacks of attention layers where one is expected")
+        reason = f"found {len(found)} stacks of softmax-attention layers in it, where one is needed"
+        raise UnsupportedModelError(outer, reason)
     path, owner, layers, name, attentions = found[0]
+    if getattr(owner.config, "num_kv_shared_layers", 0):
+        raise UnsupportedModelError(outer, "some of its layers use keys shared from another layer")
+    if any("indexer" in part for attention in attentions.values() for part, _ in attention.named_modules()):
+        raise UnsupportedModelError(outer, "a sparse indexer picks the keys that each token reads")
     parts = path.split(".")
     above = (model.get_submodule(".".join(parts[:depth])) for depth in range(1, len(parts)))
     backbone = next((m for m in above if isinstance(m, PreTrainedModel) and m.base_model is m), owner)
@@ -87,8 +92,10 @@ def find_decoder(model: nn.Module) -> Decoder:
 
 def _softmax_attentions(layers: nn.ModuleList, name: str) -> dict[int, Any]:
     children = {index: getattr(layer, name, None) for index, layer in enumerate(layers)}
-    return {
-        index: child
-        for index, child in children.items()
-        if isinstance(child, nn.Module) and not NOT_SOFTMAX.search(type(child).__name__) and child._modules
-    }
+    return {index: child for index, child in children.items() if SOFTMAX_CLASS.match(_class_names(child))}
+
+
+def _class_names(module: Any) -> str:
+    """With its ancestors', since a subclass can be named anything, and through torch's checkpoint wrapper."""
+    module = getattr(module, "_checkpoint_wrapped_module", module)
+    return " ".join(cls.__name__ for cls in type(module).__mro__)

@@ -15,12 +15,18 @@ _PROJECTED = """
     qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next smollm3 starcoder2
 """
 _PROBED = """
-    cohere llama4_text olmo2 olmo3 phi3
+    afmoe apertus apertus1p5_text arcee aria_text axk1 bailing_hybrid bamba beam biogpt bitnet cohere cohere2_moe cwm
+    deepseek_v2 deepseek_v3 dots1 ergo ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe falcon_h1 flex_olmo flint glm
+    glm4_moe glm4_moe_lite gpt_bigcode gpt_neox granite_swa granitemoe granitemoe_swa granitemoehybrid
+    granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax internlm3 iquestcoder jais2 jamba
+    kolibri1 laguna lara_mini lfm2 lfm2_moe lfm3 llama4_text mellum mimo_v2_flash minicpm3 minicpm5_moe minimax
+    minimax_m2 modernbert-decoder nanochat nemotron nemotron_h olmo olmo2 olmo3 olmo_hybrid olmoe opt param2moe
+    persimmon phi phi3 phimoe sarvam_mla sarvam_moe seed_oss solar_open stablelm vaultgemma youtu
 """
 FAMILIES = dict.fromkeys(_PROJECTED.split(), Keys.PROJECT) | dict.fromkeys(_PROBED.split(), Keys.PROBE)
 
 # Multimodal types. The prompts go into the text decoder, whose own type must be in FAMILIES.
-MULTIMODAL_TYPES = {"gemma3", "llama4", "mistral3", "qwen3_5", "qwen3_5_moe"}
+MULTIMODAL_TYPES = {"fuyu", "gemma3", "llama4", "mistral3", "qwen3_5", "qwen3_5_moe"}
 
 # These also work before transformers 4.48, where attention layers have no dispatch.
 HOOK_SEAM_TYPES = ("llama", "mistral")

@@ -70,10 +70,6 @@ def _check_structure(model: Any, decoder: Decoder) -> None:
         raise WrongLayoutError("it is an encoder-decoder")
     if not decoder.has_dispatch:
         raise WrongLayoutError("its attention layers do not look their function up in ALL_ATTENTION_FUNCTIONS")
-    if getattr(decoder.config, "num_kv_shared_layers", 0):
-        raise WrongLayoutError("some of its layers use keys shared from another layer")
-    if any("indexer" in name for attention in decoder.attentions.values() for name, _ in attention.named_modules()):
-        raise WrongLayoutError("a sparse indexer picks the keys that each token reads")
 
 
 def _record_layer_calls(model: Any, decoder: Decoder, ids: Tensor) -> list[Recorder]:

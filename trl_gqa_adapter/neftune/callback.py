@@ -46,7 +46,7 @@ class NEFTuneCallback(TrainerCallback):
                 scale = "batch" if "batch" in (scale, other.scale) else scale
             other.remove()
         remove_builtin_noise(model)
-        self._noise = EmbeddingNoise(model, alpha, scale, TrainingRun().is_running) if alpha else None
+        self._noise = EmbeddingNoise(model, alpha, scale, TrainingRun().is_running)
         self._replicas = getattr(model, "_tp_size", None) or 1  # tensor-parallel ranks share their activations
         if args.torch_compile or hasattr(model, "_orig_mod"):
             torch.compiler.reset()  # code that was compiled earlier ignores new hooks
@@ -57,7 +57,8 @@ class NEFTuneCallback(TrainerCallback):
             self._noise.reseed(args.seed, args.process_index // self._replicas, state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._noise is not None and self._noise.is_running() and not self._noise.saw_embeddings:
+        noise = self._noise
+        if noise is not None and noise.alpha and noise.is_running() and not noise.saw_embeddings:
             raise RuntimeError(
                 "NEFTune added no noise, because a whole step never called the model's input embeddings. Pass "
                 "input_ids in place of inputs_embeds, and do not run a compiled model before training starts."

@@ -72,7 +72,7 @@ class EmbeddingNoise:
         self.saw_embeddings = True
         call = (self._calls() or [ModelCall({})])[-1]
         is_training = table.training and torch.is_grad_enabled() and self.is_running()
-        if not is_training or call.has_noise or embeddings.dim() < 2:
+        if not is_training or not self.alpha or call.has_noise or embeddings.dim() < 2:
             return None
         call.has_noise = True
         *_, tokens, width = embeddings.shape
