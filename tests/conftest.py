@@ -1,7 +1,9 @@
+import os
+
 import pytest
 import torch
 from accelerate.state import AcceleratorState
-from tiny import save, tiny_model
+from tiny import save, since, tiny_model
 from training import word_tokenizer
 
 import trl_gqa_adapter
@@ -9,11 +11,14 @@ import trl_gqa_adapter.auto
 
 
 @pytest.fixture(autouse=True)
-def fresh_state():
+def fresh_state(monkeypatch):
+    if not since("4.47"):  # these Trainers cannot read their own rng_state.pth under torch 2.6 and later
+        monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     torch.manual_seed(0)
     yield
     trl_gqa_adapter.patch()
     AcceleratorState._reset_state(True)
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # TrainingArguments leaves it set for the next test
 
 
 @pytest.fixture

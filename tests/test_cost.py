@@ -51,7 +51,9 @@ def test_the_prompts_keys_are_made_once_for_each_generation(base):
         assert calls["k", 5] == 4
     stepwise = IDS
     for _ in range(5):
-        stepwise = torch.cat([stepwise, logits(model, stepwise)[:, -1:].index_fill(-1, torch.tensor(2), -1e9).argmax(-1)], 1)
+        stepwise = torch.cat(
+            [stepwise, logits(model, stepwise)[:, -1:].index_fill(-1, torch.tensor(2), -1e9).argmax(-1)], 1
+        )
     assert torch.equal(after_an_edit, stepwise)
     assert all(gradient.any() for gradient in gradients(model).values())
 
@@ -117,7 +119,9 @@ def test_the_backward_pass_stops_at_the_lowest_adapter(reentrant):
 
 
 @both_kinds
-@pytest.mark.parametrize(("name", "lowest"), [("embed_tokens", 0), pytest.param("layers.1.mlp.up_proj", 1, marks=cuts_backward)])
+@pytest.mark.parametrize(
+    ("name", "lowest"), [("embed_tokens", 0), pytest.param("layers.1.mlp.up_proj", 1, marks=cuts_backward)]
+)
 def test_gradients_reach_what_trains_below(reentrant, name, lowest):
     model = top_half(modules_to_save=[name])
     expected = gradients(model)
@@ -145,7 +149,9 @@ def test_gradients_reach_the_users_inputs_embeds(reentrant):
 def test_gradients_reach_a_tensor_that_a_users_hook_brings_in(reentrant, where):
     model, steering = top_half(), torch.zeros(64, requires_grad=True)
     module = model.get_base_model().model.get_submodule(where)
-    module.register_forward_hook(lambda _, args, out: out + steering if torch.is_tensor(out) else (out[0] + steering, *out[1:]))
+    module.register_forward_hook(
+        lambda _, args, out: out + steering if torch.is_tensor(out) else (out[0] + steering, *out[1:])
+    )
     gradients(model)
     expected, steering.grad = steering.grad, None
     enable_checkpointing(model, reentrant)

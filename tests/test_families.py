@@ -11,7 +11,18 @@ import transformers
 from family_checks import check_family, prompts_by_path
 from family_models import family_model
 from oracles import family_logits
-from tiny import IDS, assert_near, logits, needs, new_adapter, prompt_config, since, tiny_model, trainable, trained_adapter
+from tiny import (
+    IDS,
+    assert_near,
+    logits,
+    needs,
+    new_adapter,
+    prompt_config,
+    since,
+    tiny_model,
+    trainable,
+    trained_adapter,
+)
 from training import ROOT, first_layer_inputs, plain_trainer
 
 from trl_gqa_adapter import NEFTuneCallback, UnsupportedModelError, register_model_type
@@ -20,8 +31,34 @@ from trl_gqa_adapter.adapter.dispatch_seam import probe_keys
 from trl_gqa_adapter.adapter.prompt_states import project_keys
 
 LISTED = sorted({*families.FAMILIES, *families.MULTIMODAL_TYPES})
-MAIN = """llama mistral mixtral ministral ministral3 llama4_text mistral3 qwen2 qwen2_moe qwen3 qwen3_moe gemma gemma2
-gemma3_text gemma3 phi3 olmo2 olmo3 granite smollm3 cohere cohere2 starcoder2 glm4 gpt_oss qwen3_next""".split()
+MAIN = [
+    "llama",
+    "mistral",
+    "mixtral",
+    "ministral",
+    "ministral3",
+    "llama4_text",
+    "mistral3",
+    "qwen2",
+    "qwen2_moe",
+    "qwen3",
+    "qwen3_moe",
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "gemma3",
+    "phi3",
+    "olmo2",
+    "olmo3",
+    "granite",
+    "smollm3",
+    "cohere",
+    "cohere2",
+    "starcoder2",
+    "glm4",
+    "gpt_oss",
+    "qwen3_next",
+]
 has_dispatch = needs("4.48", "the attention dispatch")
 
 
@@ -48,8 +85,12 @@ def test_family(model_type, tmp_path):
 
 def test_the_docs_list_the_same_types():
     table = (ROOT / "docs/models.md").read_text(encoding="utf-8")
-    rows = {kind: set(re.findall("`(.+?)`", names)) for kind, names in re.findall(r"^\| (\w+) \| (`.+) \|$", table, re.M)}
-    expected = {keys.value: {name for name in families.FAMILIES if families.FAMILIES[name] is keys} for keys in families.Keys}
+    rows = {
+        kind: set(re.findall("`(.+?)`", names)) for kind, names in re.findall(r"^\| (\w+) \| (`.+) \|$", table, re.M)
+    }
+    expected = {
+        keys.value: {name for name in families.FAMILIES if families.FAMILIES[name] is keys} for keys in families.Keys
+    }
     assert rows == {**expected, "multimodal": families.MULTIMODAL_TYPES}
     assert f"{len(LISTED)} model types" in table and f"{len(LISTED)} model types" in (ROOT / "README.md").read_text()
 
@@ -59,7 +100,10 @@ def test_the_docs_list_the_same_types():
 def test_neftune(model_type, tmp_path):
     """The noise is defined against the table's rows, whatever the model multiplies them by, and wherever."""
     model, mask = family_model(model_type), (torch.arange(12) < torch.tensor([[4], [12]])).long()
-    batch, rows = {"input_ids": IDS, "attention_mask": mask, "token_type_ids": 0 * IDS}, model.get_input_embeddings().weight[IDS].detach()
+    batch, rows = (
+        {"input_ids": IDS, "attention_mask": mask, "token_type_ids": 0 * IDS},
+        model.get_input_embeddings().weight[IDS].detach(),
+    )
     if model_type != "gemma3":
         del batch["token_type_ids"]
     with first_layer_inputs(model.get_decoder() if model_type in families.MULTIMODAL_TYPES else model) as seen:

@@ -77,7 +77,9 @@ def test_stock_peft_refuses_what_it_cannot_reproduce(mha, options, tmp_path):
         peft.PeftModel.from_pretrained(mha, folder)
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.iterdir() if path.name != "base" and path.is_dir()))
+@pytest.mark.parametrize(
+    "name", sorted(path.name for path in FIXTURES.iterdir() if path.name != "base" and path.is_dir())
+)
 def test_adapters_saved_on_other_releases(name):
     base = from_config(transformers.LlamaConfig.from_pretrained(FIXTURES / "base"))
     base.load_state_dict(load_file(FIXTURES / "base/model.safetensors"))

@@ -5,7 +5,17 @@ import copy
 import peft
 import pytest
 import torch
-from tiny import assert_near, gradients, logits, new_adapter, save, saved_prompts, tiny_model, trainable, trained_adapter
+from tiny import (
+    assert_near,
+    gradients,
+    logits,
+    new_adapter,
+    save,
+    saved_prompts,
+    tiny_model,
+    trainable,
+    trained_adapter,
+)
 from training import assert_same, snapshot
 
 from trl_gqa_adapter import AdapterError, LlamaAdapterConfig, SeamError, unpatch
@@ -31,7 +41,9 @@ def test_a_step_moves_the_saved_values_by_their_scales(base):
     model = trained_adapter(base, LlamaAdapterConfig(prompt_scale=4, gate_scale=64))
     before = saved_prompts(model)[2]
     adam_steps(model, 1)
-    moved = [(after - start).abs().median().item() for after, start in zip(saved_prompts(model)[2], before, strict=True)]
+    moved = [
+        (after - start).abs().median().item() for after, start in zip(saved_prompts(model)[2], before, strict=True)
+    ]
     assert moved == pytest.approx([4e-4, 64e-4], rel=0.01)
 
 
@@ -59,7 +71,9 @@ def test_reloading_keeps_the_parametrisation(base, tmp_path, task_type):
     assert_same(snapshot(reloaded), snapshot(model))
 
 
-@pytest.mark.parametrize(("field", "value"), [("gate", "head"), ("gate_scale", 30), ("prompt_scale", 0), ("prompt_std", -1)])
+@pytest.mark.parametrize(
+    ("field", "value"), [("gate", "head"), ("gate_scale", 30), ("prompt_scale", 0), ("prompt_std", -1)]
+)
 def test_a_bad_field_is_named(field, value):
     with pytest.raises(AdapterError, match=field):
         LlamaAdapterConfig(**{field: value})

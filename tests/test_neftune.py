@@ -284,10 +284,8 @@ def test_a_run_that_cannot_get_noise_raises(base, tmp_path):
 def test_a_compiled_model_that_already_ran(base, tmp_path):
     torch.compiler.reset()
     compiled = torch.compile(base.train(), backend="eager")
-    compiled(**BATCH, labels=BATCH["input_ids"])
-    losses = []
-    for callbacks in ([NEFTuneCallback(50)], []):
-        trainer = plain_trainer(compiled, tmp_path, callbacks, BATCH, max_steps=1, learning_rate=0.0)
-        losses.append(trainer.train().training_loss)
-    assert losses[0] != pytest.approx(losses[1], rel=1e-3)
-    assert losses[1] == pytest.approx(base(**BATCH, labels=BATCH["input_ids"]).loss.item(), rel=1e-5)
+    before, noisy, after = (
+        plain_trainer(compiled, tmp_path, callbacks, BATCH, max_steps=1, learning_rate=0.0).train().training_loss
+        for callbacks in ([], [NEFTuneCallback(50)], [])
+    )
+    assert noisy != pytest.approx(before, rel=1e-3) and after == pytest.approx(before, rel=1e-5)

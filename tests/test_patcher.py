@@ -75,7 +75,9 @@ model = get_peft_model(transformers.MistralForCausalLM(config), adapter)
 model(input_ids=torch.tensor([[1, 2]]))
 assert "base_model.model.model.layers.0.self_attn.adaption_gate" in get_peft_model_state_dict(model)
 """
-LIBRARIES = "import torch, transformers\nfrom peft import AdaptionPromptConfig, get_peft_model, get_peft_model_state_dict\n"
+LIBRARIES = (
+    "import torch, transformers\nfrom peft import AdaptionPromptConfig, get_peft_model, get_peft_model_state_dict\n"
+)
 
 
 def test_auto_before_the_libraries_is_silent_and_leaves_torch_alone():

@@ -286,7 +286,6 @@ def test_compile_fullgraph(base, checkpointing):
     expected = gradients(model, **inputs)
     if checkpointing:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-        model.disable_input_require_grads()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert_near(dict(zip(expected, gradients(compiled, **inputs).values(), strict=True)), expected)
     with model.disable_adapter():

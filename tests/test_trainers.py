@@ -122,7 +122,9 @@ QUANTIZATIONS = {
 def test_quantized_sft(base_folder, tmp_path, quantization, dtype, prepared):
     config = transformers.BitsAndBytesConfig(**QUANTIZATIONS[quantization], bnb_4bit_compute_dtype=dtype)
     base = AutoModelForCausalLM.from_pretrained(base_folder, quantization_config=config, dtype=dtype, device_map="cpu")
-    model = pretend_trained(peft.get_peft_model(peft.prepare_model_for_kbit_training(base) if prepared else base, prompt_config()))
+    model = pretend_trained(
+        peft.get_peft_model(peft.prepare_model_for_kbit_training(base) if prepared else base, prompt_config())
+    )
     before = snapshot(model)
     trainer = sft_trainer(model, tmp_path, bf16=dtype == torch.bfloat16, learning_rate=2e-4, max_steps=2)
     assert_same(snapshot(model), before)
@@ -196,12 +198,17 @@ def test_chat_template_path_with_added_tokens(base_folder, tmp_path):
     source.chat_template = "{% for message in messages %}<turn> {{ message.content }} <end> {% endfor %}"
     source.save_pretrained(tmp_path / "template")
     chats = [[{"role": "user", "content": text}, {"role": "assistant", "content": "w5"}] for text in TEXTS]
-    base, options = AutoModelForCausalLM.from_pretrained(base_folder), {"chat_template_path": str(tmp_path / "template")}
+    base, options = (
+        AutoModelForCausalLM.from_pretrained(base_folder),
+        {"chat_template_path": str(tmp_path / "template")},
+    )
     trainer = trl_trainer("SFT", base, {"messages": chats}, tmp_path / "out", prompt_config(), **options)
     before = snapshot(trainer.model)
     assert_adapter_learns(trainer)
     for part in ("trainable_tokens_delta", "lm_head"):
-        assert any(part in name and not torch.equal(value, before[name]) for name, value in trainable(trainer.model).items())
+        assert any(
+            part in name and not torch.equal(value, before[name]) for name, value in trainable(trainer.model).items()
+        )
     trainer.save_model()
 
     ids = torch.tensor([trainer.processing_class("<turn> w5 <end>").input_ids])

@@ -19,6 +19,7 @@ TEXTS = [" ".join(f"w{token}" for token in row[: 4 + index].tolist()) for index,
 ROWS = [{"input_ids": row, "labels": row} for row in tokens(16, 12)]
 QUIET = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no", "logging_steps": 1}
 SHORT = {**QUIET, "max_steps": 4, "per_device_train_batch_size": 2, "learning_rate": 1e-2, "bf16": False}
+SHORT["ddp_find_unused_parameters"] = False  # its default does not go with reentrant checkpointing
 
 
 def word_tokenizer():
@@ -43,9 +44,7 @@ def plain_trainer(model, folder, callbacks=(), batch=None, model_init=None, **op
     """With a `batch`, every step trains on exactly that."""
     args = transformers.TrainingArguments(str(folder), **{**SHORT, "remove_unused_columns": False, **options})
     collator = None if batch is None else lambda _: {"labels": batch.get("input_ids"), **batch}
-    return transformers.Trainer(
-        model, args, collator, ROWS, ROWS[:4], callbacks=list(callbacks), model_init=model_init
-    )
+    return transformers.Trainer(model, args, collator, ROWS, ROWS[:4], callbacks=list(callbacks), model_init=model_init)
 
 
 def sft_trainer(model, folder, peft_config=None, callbacks=(), packing=False, **options):

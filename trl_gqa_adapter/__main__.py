@@ -1,6 +1,6 @@
 """usage: python -m trl_gqa_adapter run SCRIPT [ARGS ...]     run a script, unedited, with the patches on
-       python -m trl_gqa_adapter run -m MODULE [ARGS ...]  the same for a module
-       python -m trl_gqa_adapter doctor                    print versions and patches, and run a self-test"""
+python -m trl_gqa_adapter run -m MODULE [ARGS ...]  the same for a module
+python -m trl_gqa_adapter doctor                    print versions and patches, and run a self-test"""
 
 import sys
 

@@ -8,7 +8,14 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from trl_gqa_adapter.adapter.families import (FAMILIES, HOOK_SEAM_TYPES, MODELING_MODULES, MULTIMODAL_TYPES, Keys, modeling_module)
+from trl_gqa_adapter.adapter.families import (
+    FAMILIES,
+    HOOK_SEAM_TYPES,
+    MODELING_MODULES,
+    MULTIMODAL_TYPES,
+    Keys,
+    modeling_module,
+)
 from trl_gqa_adapter.errors import UnsupportedModelError, installed_version
 
 ATTENTION_NAMES = ("self_attn", "attention", "attn", "mixer")

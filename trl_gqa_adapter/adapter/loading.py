@@ -1,7 +1,8 @@
 """The three ways to load a saved adapter. Each reads and checks the files before it touches the model."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pickle import UnpicklingError
 from typing import Any
 
@@ -26,8 +27,8 @@ def checked_from_pretrained(original: Callable[..., Any], *args: Any, **kwargs: 
     config = named.get("config") or read_config(source, named)
     if not isinstance(config, peft.AdaptionPromptConfig) or stays_stock(base):
         return original(*args, **kwargs)
-    _check(base, config, source, named)
-    model = original(*args, **kwargs)
+    with _checked(base, config, source, named):
+        model = original(*args, **kwargs)
     if not named.get("is_trainable"):  # older releases leave modules_to_save trainable
         model.base_model.set_requires_grad(model.active_adapter, False)
     return model
@@ -40,7 +41,8 @@ def checked_load_adapter(original: Callable[..., Any], *args: Any, **kwargs: Any
     if has_our_tuner(model):
         config = model.peft_config.get(named["adapter_name"]) or read_config(source, named)
         if config is not None:
-            _check(model.base_model.model, config, source, named)
+            with _checked(model.base_model.model, config, source, named):
+                return original(*args, **kwargs)
     return original(*args, **kwargs)
 
 
@@ -85,9 +87,19 @@ def read_tensors(source: str | os.PathLike[str], options: dict[str, Any]) -> dic
         raise AdapterError(f"The adapter_model file in {source} is truncated or corrupt: {error}") from error
 
 
-def _check(base: Any, config: Any, source: str, options: dict[str, Any]) -> None:
+@contextmanager
+def _checked(base: Any, config: Any, source: str, options: dict[str, Any]) -> Iterator[None]:
     plan = make_plan(base, config)
     check_fit(base, plan, read_tensors(source, options), options.get("ignore_mismatched_sizes", False))
+    # PEFT lays an offloaded model out afresh, because LoRA renames its weights. Prompts alone rename nothing.
+    needs_new_layout = plan.config.modules_to_save or plan.config.trainable_token_indices
+    asks_for_new_layout = options.get("device_map") or options.get("max_memory")
+    device_map = None if needs_new_layout or asks_for_new_layout else vars(base).pop("hf_device_map", None)
+    try:
+        yield
+    finally:
+        if device_map is not None:
+            base.hf_device_map = device_map
 
 
 def _hub_options(options: dict[str, Any]) -> dict[str, Any]:

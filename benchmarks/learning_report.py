@@ -1,0 +1,42 @@
+"""The table and the plot of `benchmarks.learning`."""
+
+from collections import defaultdict
+from statistics import fmean, pstdev
+from typing import Any
+
+Run = dict[str, Any]
+SMOOTHING_STEPS = 10
+
+
+def by_method_and_rate(runs: list[Run]) -> dict[tuple[str, float], list[Run]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run["method"], run["rate"]].append(run)
+    return dict(sorted(groups.items()))
+
+
+def print_table(runs: list[Run]) -> None:
+    print("| method | parameters | rate | seeds | validation loss | test loss |\n|---|---|---|---|---|---|")
+    for (method, rate), group in by_method_and_rate(runs).items():
+        tests = [run["test"] for run in group]
+        validation = fmean(run["validation"] for run in group)
+        losses = f"{validation:.3f} | {fmean(tests):.3f} ± {pstdev(tests):.3f}"
+        print(f"| {method} | {group[0]['parameters']:,} | {rate:g} | {len(group)} | {losses} |")
+
+
+def draw_curves(runs: list[Run], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    rates = sorted({run["rate"] for run in runs})
+    methods = sorted({run["method"] for run in runs})
+    figure = Figure(figsize=(2.6 * len(rates) + 1, 3), layout="constrained")
+    panels = dict(zip(rates, figure.subplots(1, len(rates), sharey=True, squeeze=False)[0], strict=True))
+    for (method, rate), group in by_method_and_rate(runs).items():
+        losses = [fmean(step) for step in zip(*(run["curve"] for run in group), strict=True)]
+        steps = range(1, len(losses) + 1)
+        smooth = [fmean(losses[max(0, step - SMOOTHING_STEPS) : step]) for step in steps]
+        panels[rate].plot(steps, smooth, label=method, color=f"C{methods.index(method)}")
+        panels[rate].set(title=f"lr {rate:g}", xlabel="step")
+        panels[rate].legend(frameon=False)
+    panels[rates[0]].set_ylabel(f"training loss, mean of {SMOOTHING_STEPS} steps")
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,52 @@
+"""Two real processes on loopback, against one."""
+
+import peft
+import pytest
+import torch
+from distributed_worker import HAS_FSDP2, sft_gradients, start
+from tiny import assert_far, assert_near, gradients, needs, tiny_model
+from training import ROOT, assert_same, snapshot, torchrun
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("distributed")
+    torchrun(ROOT / "tests/distributed_worker.py", folder)
+    return folder, [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
+
+
+def reloaded_weights(folder):
+    return snapshot(peft.PeftModel.from_pretrained(tiny_model(), str(folder), is_trainable=True))
+
+
+def test_ddp_through_sft_trainer(run, tmp_path):
+    folder, ranks = run
+    _, expected = sft_gradients(tmp_path, rows_per_rank=8)
+    for rank in ranks:
+        assert_near(rank["ddp"]["gradients"], expected)
+        assert_same(rank["ddp"]["weights"], reloaded_weights(folder / "ddp"))
+
+
+def test_each_rank_draws_its_own_noise(run):
+    first, second = (rank["noise"] for rank in run[1])
+    assert_far(first, second)
+    assert first.std().item() == pytest.approx(second.std().item(), rel=0.1)
+
+
+@pytest.mark.skipif(not HAS_FSDP2, reason="this torch has no FSDP2")
+def test_fsdp2_with_fp32_adapters_in_a_bf16_model(run):
+    folder, ranks = run
+    expected = gradients(start(torch.bfloat16))
+    for rank in ranks:
+        assert_near(rank["fsdp2"]["gradients"], expected, 0.05)
+        assert_same(rank["fsdp2"]["weights"], reloaded_weights(folder / "fsdp2/rank0"))
+
+
+@needs("4.57", "accelerate's FSDP2 settings")
+def test_accelerate_reads_the_fsdp2_config():
+    from accelerate.commands.launch import _validate_launch_command, launch_command_parser
+    from accelerate.utils.launch import prepare_multi_gpu_env
+
+    arguments = launch_command_parser().parse_args(["--config_file", str(ROOT / "examples/fsdp2.yaml"), "train.py"])
+    environment = prepare_multi_gpu_env(_validate_launch_command(arguments)[0])
+    assert (environment["FSDP_VERSION"], environment["FSDP_STATE_DICT_TYPE"]) == ("2", "FULL_STATE_DICT")

@@ -1,0 +1,132 @@
+"""The example scripts, end to end."""
+
+import json
+import re
+import runpy
+import sys
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import load_file
+from text import tokenize_pairs
+from tiny import needs, save, tiny_model
+from training import ROOT, python, torchrun
+
+EXAMPLES = ROOT / "examples"
+newest = needs("5.27", "the recipes")
+ROWS = [
+    {"instruction": f"질문 {i} {{x}}", "input": f"日本語の質問{i}" * (i % 3 + 1), "output": f"答え 답 {i}"}
+    for i in range(8)
+]
+
+
+@pytest.fixture(scope="module")
+def byte_tokenizer():
+    alphabet = ["<pad>", "<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    names = ["input_ids", "attention_mask"]
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", model_input_names=names)
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory, byte_tokenizer):
+    folder = tmp_path_factory.mktemp("examples")
+    byte_tokenizer.save_pretrained(save(tiny_model(vocab_size=259, max_position_embeddings=512), folder / "model"))
+    (folder / "rows.json").write_text(json.dumps(ROWS, ensure_ascii=False), encoding="utf-8")
+    return folder / "model", folder / "rows.json"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run_script(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run_script
+
+
+def held_out_losses(output):
+    return [float(loss) for loss in re.findall(r"Held-out loss \w+: ([\d.]+)", output)]
+
+
+def test_only_the_answer_is_learned(byte_tokenizer):
+    (row,) = tokenize_pairs(byte_tokenizer, ["質問", "x" * 40], ["답변", "y"], max_length=32)
+    assert byte_tokenizer.decode(row["input_ids"]) == "質問답변</s>"
+    assert byte_tokenizer.decode([label for label in row["labels"] if label != -100]) == "답변</s>"
+    (cut,) = tokenize_pairs(byte_tokenizer, ["q"], ["abcdef"], max_length=4, train_on_prompt=True, end_cut_rows=True)
+    assert byte_tokenizer.decode(cut["labels"]) == "qab</s>"
+
+
+@needs("4.57", "today's SFTConfig")
+def test_sft(run, inputs, tmp_path):
+    output = run("sft.py", "--model_name_or_path", inputs[0], "--output_dir", tmp_path, "--max_steps", 8)
+    before, after = held_out_losses(output)
+    assert after < before and "Reloaded" in output
+    assert (tmp_path / "adapter_model.safetensors").exists()
+
+
+@needs("4.57", "today's SFTConfig")
+@pytest.mark.parametrize(("flag", "message"), [("--dataset_name", "no such file"), ("--prompt_column", "no column")])
+def test_sft_checks_the_data_before_the_model(run, flag, message):
+    with pytest.raises(SystemExit, match=f"^error: .*{message}.*$"):
+        run("sft.py", "--model_name_or_path", "/no/model", flag, "absent.csv")
+
+
+@pytest.mark.real_model
+def test_sft_on_the_real_model(tmp_path):
+    before, after = held_out_losses(python(EXAMPLES / "sft.py", cwd=tmp_path).stdout)
+    assert after < 0.7 * before
+
+
+@newest
+@pytest.mark.parametrize("quantized", [True, False])
+def test_mistral_recipe(run, inputs, tmp_path, quantized):
+    files = ["--model_name_or_path", inputs[0], "--dataset_name", inputs[1], "--output_dir", tmp_path]
+    small = ["--adapter_layers", 2, "--num_train_epochs", 2, "--max_new_tokens", 3]
+    output = run("mistral_llama_adapter.py", *files, *small, "--load_in_8bit", quantized)
+    assert (
+        "trainable params: 1,282 " in output and "日本語の質問0" in output and re.search(r"original +\| tuned", output)
+    )
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-2"]
+    assert all(tensor.any() for tensor in load_file(tmp_path / "adapter_model.safetensors").values())
+
+
+def lora_flags(inputs, folder):
+    files = ["--base_model", inputs[0], "--data-path", inputs[1], "--output-dir", folder]
+    return [*files, "--batch_size", 4, "--warmup-steps", 0, "--lora_target_modules", "[gate_proj, up_proj]"]
+
+
+@newest
+def test_lora_recipe_and_its_noise_alpha(run, inputs, tmp_path):
+    def train(name, *flags):
+        run("llama_neftune_lora.py", *lora_flags(inputs, tmp_path / name), "--group_by_length", "True", *flags)
+        tensors = load_file(tmp_path / name / "adapter_model.safetensors")
+        assert {key.split(".")[-3] for key in tensors} == {"gate_proj", "up_proj"}
+        return torch.cat([tensor.flatten() for tensor in tensors.values()])
+
+    default = train("default")
+    assert torch.equal(default, train("same", "--noise-alpha", 15, "--train_on_inputs", "False"))
+    assert not torch.equal(default, train("quiet", "--noise_alpha", 0))
+    assert not torch.equal(default, train("default", "--resume_from_checkpoint", "True", "--num_epochs", 2))
+
+
+@newest
+def test_lora_recipe_under_torchrun(inputs, tmp_path):
+    flags = [*lora_flags(inputs, tmp_path), "--load_in_8bit", "False", "--num_epochs", 1]
+    torchrun(EXAMPLES / "llama_neftune_lora.py", *flags)
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]  # 8 rows in global batches of 4
+
+
+@newest
+@pytest.mark.parametrize(
+    "flags", [["--micro_batch_size", 3], ["--train_on_inputs", "no"], ["--resume_from_checkpoint", "x"]]
+)
+def test_lora_recipe_refuses_bad_flags(run, inputs, tmp_path, capsys, flags):
+    with pytest.raises(SystemExit):
+        run("llama_neftune_lora.py", *lora_flags(inputs, tmp_path), *flags)
+    assert flags[0] in capsys.readouterr().err.splitlines()[-1]
