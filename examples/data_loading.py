@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import pyarrow.parquet
 from datasets import Dataset, load_dataset
 
 Row = dict[str, Any]
@@ -41,6 +42,8 @@ def _read(source: str, config: str | None, split: str) -> Iterator[Row]:
         return iter(load_dataset(source, config, split=split))
     if not path.is_file():
         raise ValueError("no such file.")
+    if split != "train":
+        raise ValueError(f"a single file has no split {split!r}.")
     return reader(path)
 
 
@@ -79,8 +82,6 @@ def _read_json(path: Path) -> Iterator[Row]:
 
 
 def _read_parquet(path: Path) -> Iterator[Row]:
-    import pyarrow.parquet
-
     return iter(pyarrow.parquet.read_table(path).to_pylist())
 
 

@@ -1,4 +1,4 @@
-# accelerate launch --config_file examples/fsdp2.yaml --num_processes GPUS examples/sft.py --dtype bfloat16
+# accelerate launch --config_file examples/fsdp2.yaml --num_processes GPUS train.py
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 mixed_precision: bf16

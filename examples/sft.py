@@ -30,6 +30,7 @@ class ScriptArguments:
     )
     dataset_config: str | None = None
     dataset_train_split: str = "train"
+    dataset_test_split: str | None = field(default=None, metadata={"help": "By default, training rows are held out."})
     prompt_column: str = "prompt"
     completion_column: str = "completion"
     held_out_rows: int = field(default=64, metadata={"help": "At most this many rows, and a fifth of all of them."})
@@ -56,13 +57,20 @@ def parse_arguments() -> tuple[ScriptArguments, SFTConfig, ModelConfig]:
     return parser.parse_args_and_config()
 
 
-def load_data(script: ScriptArguments, seed: int) -> tuple[Dataset, Dataset]:
+def load_split(script: ScriptArguments, split: str) -> Dataset:
     columns = [script.prompt_column, script.completion_column]
-    rows = load_columns(script.dataset_name, columns, config=script.dataset_config, split=script.dataset_train_split)
+    rows = load_columns(script.dataset_name, columns, config=script.dataset_config, split=split)
+    prompts = [f"### Instruction:\n{text}\n### Response:" for text in rows[script.prompt_column]]
+    return Dataset.from_dict({"prompt": prompts, "completion": [f" {text}" for text in rows[script.completion_column]]})
+
+
+def load_data(script: ScriptArguments, seed: int) -> tuple[Dataset, Dataset]:
+    rows = load_split(script, script.dataset_train_split)
     if len(rows) < 2 or script.held_out_rows < 1:
         raise DataError(f"{script.dataset_name}: at least one row must be held out, and one left to train on.")
-    prompts = [f"### Instruction:\n{text}\n### Response:" for text in rows[script.prompt_column]]
-    rows = Dataset.from_dict({"prompt": prompts, "completion": [f" {text}" for text in rows[script.completion_column]]})
+    if script.dataset_test_split:
+        held_out = load_split(script, script.dataset_test_split)
+        return rows, held_out.select(range(min(script.held_out_rows, len(held_out))))
     split = rows.train_test_split(test_size=min(script.held_out_rows, len(rows) // 5 or 1), seed=seed)
     return split["train"], split["test"]
 

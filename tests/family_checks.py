@@ -17,7 +17,7 @@ def prompts_by_path(model):
     }
 
 
-def check_family(base, folder):
+def check_family(base, folder, use_cache=True):
     model, bare = new_adapter(base), logits(base)
     assert torch.equal(logits(model), bare)
 
@@ -25,7 +25,8 @@ def check_family(base, folder):
     assert_far(expected, bare)
     assert_near(logits(model), expected)
 
-    decoded = generate(model, tokens=3, do_sample=False, output_logits=True, return_dict_in_generate=True)
+    options = {"use_cache": use_cache, "output_logits": True, "return_dict_in_generate": True}
+    decoded = generate(model, tokens=3, do_sample=False, **options)
     assert_near(torch.stack(decoded.logits, 1), logits(model, decoded.sequences[:, :-1])[:, -3:])
 
     model(input_ids=IDS, use_cache=False).logits.square().mean().backward()

@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 import transformers
-from tiny import SHAPE, from_config
+from tiny import SHAPE, from_config, since
 
 # Each applies only to the configs that have it. Windows are shorter than the test input, so that they bite.
 SMALL = {
@@ -25,6 +25,8 @@ SMALL = {
 HYBRID = {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
 # YaRN multiplies cos and sin by a factor, which is part of the rotation: the oracle's position 0 would keep it.
 PLAIN_ROPE = {"rope_type": "default", "rope_theta": 10000.0}
+# The bare model fails there on input longer than a chunk, and makes a bf16 cache outside generate().
+EARLY_LLAMA4 = {"attention_chunk_size": 256, "use_cache": False}
 OVERRIDES = {
     "bailing_hybrid": HYBRID,
     "bamba": {"attn_layer_indices": [0, 2]},
@@ -40,7 +42,7 @@ OVERRIDES = {
     "lara_mini": HYBRID,
     "lfm2_moe": {"layer_types": ["full_attention", "conv", "full_attention"]},
     "lfm3": {"layer_types": ["full_attention", "conv", "full_attention"]},
-    "llama4_text": {"no_rope_layers": [1, 1, 0], "floor_scale": 4},
+    "llama4_text": {"no_rope_layers": [1, 1, 0], "floor_scale": 4, **({} if since("4.53") else EARLY_LLAMA4)},
     "nemotron_h": {"hybrid_override_pattern": "*-*"},
     "olmo_hybrid": HYBRID,
     "phi3": {"partial_rotary_factor": 0.5},

@@ -31,34 +31,8 @@ from trl_gqa_adapter.adapter.dispatch_seam import probe_keys
 from trl_gqa_adapter.adapter.prompt_states import project_keys
 
 LISTED = sorted({*families.FAMILIES, *families.MULTIMODAL_TYPES})
-MAIN = [
-    "llama",
-    "mistral",
-    "mixtral",
-    "ministral",
-    "ministral3",
-    "llama4_text",
-    "mistral3",
-    "qwen2",
-    "qwen2_moe",
-    "qwen3",
-    "qwen3_moe",
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "gemma3",
-    "phi3",
-    "olmo2",
-    "olmo3",
-    "granite",
-    "smollm3",
-    "cohere",
-    "cohere2",
-    "starcoder2",
-    "glm4",
-    "gpt_oss",
-    "qwen3_next",
-]
+MAIN = """llama mistral mixtral ministral ministral3 llama4_text mistral3 qwen2 qwen2_moe qwen3 qwen3_moe gemma gemma2
+gemma3_text gemma3 phi3 olmo2 olmo3 granite smollm3 cohere cohere2 starcoder2 glm4 gpt_oss qwen3_next"""
 has_dispatch = needs("4.48", "the attention dispatch")
 
 
@@ -96,7 +70,7 @@ def test_the_docs_list_the_same_types():
 
 
 @has_dispatch
-@pytest.mark.parametrize("model_type", MAIN)
+@pytest.mark.parametrize("model_type", MAIN.split())
 def test_neftune(model_type, tmp_path):
     """The noise is defined against the table's rows, whatever the model multiplies them by, and wherever."""
     model, mask = family_model(model_type), (torch.arange(12) < torch.tensor([[4], [12]])).long()
@@ -227,7 +201,7 @@ def test_registering_remote_code(tmp_path, monkeypatch):
     register_model_type(base)
     assert repr(base) == repr(before) and base.training and trainable(base).keys() == trainable(before).keys()
     assert torch.equal(torch.get_rng_state(), random_state)
-    check_family(base.eval(), tmp_path)
+    check_family(base.eval(), tmp_path, use_cache=False)
 
 
 @has_dispatch

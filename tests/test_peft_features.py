@@ -30,7 +30,7 @@ from tiny import (
     trainable,
     trained_adapter,
 )
-from training import assert_same, python, snapshot
+from training import assert_same, python, snapshot, word_tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from trl_gqa_adapter import AdapterError, LlamaAdapterConfig
@@ -167,6 +167,7 @@ def saved_adapter(base_folder, tmp_path):
 
 def test_auto_peft_model(saved_adapter):
     folder, expected = saved_adapter
+    word_tokenizer().save_pretrained(folder)  # as Trainer does. Without one, peft 0.8 looks for it on the hub.
     assert_near(logits(peft.AutoPeftModelForCausalLM.from_pretrained(folder)), expected)
 
 

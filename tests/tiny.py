@@ -44,7 +44,9 @@ def from_config(config, auto_class=transformers.AutoModelForCausalLM, backend=No
     options = {"attn_implementation": backend} if backend and since("4.36") else {}
     model = auto_class.from_config(config, **options).float().eval()
     with torch.no_grad():
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
+            if ".experts." in name:  # some releases leave these as uninitialised memory
+                parameter.zero_()
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
     return model
 

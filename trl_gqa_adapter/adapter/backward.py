@@ -32,13 +32,14 @@ class BeforeBackbone:
             if CHECKPOINT in vars(module) and not isinstance(getattr(module, CHECKPOINT), Checkpoint):
                 setattr(module, CHECKPOINT, Checkpoint(module, getattr(module, CHECKPOINT)))
         asked_for = any(isinstance(value, Tensor) and value.requires_grad for value in (*args, *kwargs.values()))
-        _thread.input_gradient_is_idle = not asked_for and self._is_inert(backbone)
+        _thread.input_gradient_is_idle = not asked_for and not kwargs.get("output_hidden_states") and self._is_inert(backbone)
 
     def _is_inert(self, module: nn.Module, is_backbone: bool = True) -> bool:
         """Whether nothing outside the layers trains, and nobody else's hook could bring in something that does."""
         if module is self.layers:
             return True
-        hooks = () if is_backbone else (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        kinds = () if is_backbone else (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks)
+        hooks = (hook for kind in kinds for hook in kind.values())
         return (
             not getattr(module, "_is_replica", False)  # DataParallel's copies do not list their parameters
             and not any(parameter.requires_grad for parameter in module.parameters(recurse=False))

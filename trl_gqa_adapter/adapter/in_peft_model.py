@@ -7,7 +7,7 @@ from typing import Any
 from peft import AdaptionPromptConfig
 
 from trl_gqa_adapter.adapter.compat import named_arguments
-from trl_gqa_adapter.adapter.tuner import AdaptionPromptTuner, keeping_requires_grad
+from trl_gqa_adapter.adapter.tuner import AdaptionPromptTuner, check_fits_stock, keeping_requires_grad, stays_stock
 
 
 def has_our_tuner(peft_model: Any) -> bool:
@@ -16,7 +16,11 @@ def has_our_tuner(peft_model: Any) -> bool:
 
 def add_adapter(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     named = named_arguments(original, (model, *args), kwargs)
-    if not has_our_tuner(model) or not isinstance(named["peft_config"], AdaptionPromptConfig):
+    if not isinstance(named["peft_config"], AdaptionPromptConfig):
+        return original(model, *args, **kwargs)
+    if not has_our_tuner(model):
+        if stays_stock(model):
+            check_fits_stock(named["peft_config"])
         return original(model, *args, **kwargs)
     tuner, name = model.base_model, named["adapter_name"]
     tuner.plan_adapter(name, named["peft_config"])  # raise out here: after an error PEFT deletes that name's config

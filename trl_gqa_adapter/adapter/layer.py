@@ -32,8 +32,8 @@ class AdaptionLayer(nn.Module, BaseTunerLayer):
         self.probes = probes
         # The input comes first even where a wrapper hides the signature.
         self.argument_names = ("hidden_states", *tuple(inspect.signature(type(attention).forward).parameters)[2:])
-        self.merged_adapters = []
-        self._active_adapter = []
+        self.merged_adapters: list[str] = []
+        self._active_adapter: list[str] = []
         self._disable_adapters = False
 
     def active_prompts(self) -> list[GatedPrompt]:

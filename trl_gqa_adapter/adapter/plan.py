@@ -33,6 +33,8 @@ class Plan:
 
 def make_plan(model: nn.Module, config: Any) -> Plan:
     decoder = find_supported_decoder(model)
+    if (getattr(model, "_tp_size", None) or 1) > 1:  # each rank would see only its own heads' share of the gradient
+        raise AdapterError("Adaption prompts do not support tensor parallelism. Load the model without tp_plan.")
     config = copy.deepcopy(config)
     depth = len(decoder.attentions)
     if isinstance(config, LlamaAdapterConfig):

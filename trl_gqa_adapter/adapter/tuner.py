@@ -177,11 +177,15 @@ def stays_stock(model: Any) -> bool:
     return model_types(model)[0] == "gpt2"
 
 
+def check_fits_stock(config: Any) -> None:
+    if isinstance(config, LlamaAdapterConfig) or has_extra_modules(config):
+        raise AdapterError("gpt2 runs on stock PEFT, which has neither LlamaAdapterConfig nor modules_to_save.")
+
+
 def build_tuner(stock_tuner: Any, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> nn.Module:
     model, configs, adapter_name = compat.named_arguments(stock_tuner, args, kwargs).values()
     if stays_stock(model):
-        if isinstance(configs[adapter_name], LlamaAdapterConfig) or has_extra_modules(configs[adapter_name]):
-            raise AdapterError("gpt2 runs on stock PEFT, which has neither LlamaAdapterConfig nor modules_to_save.")
+        check_fits_stock(configs[adapter_name])
         tuner: nn.Module = stock_tuner(*args, **kwargs)
         return tuner
     if adaption_layers(model):

@@ -82,7 +82,7 @@ class EmbeddingNoise:
             lengths = (lengths > 0) * tokens
         bound = (lengths > 0) * self.alpha * (lengths.clamp(min=1) * float(width)).rsqrt()
         # Gemma's table multiplies its rows on the way out. The noise is defined against the rows, so it follows.
-        gain = next((part.embed_scale for part in table.modules() if hasattr(part, "embed_scale")), 1.0)
+        gain: Any = next((part.embed_scale for part in table.modules() if hasattr(part, "embed_scale")), 1.0)
         noise = torch.empty(embeddings.shape, dtype=torch.float32, device=device)
         noise.uniform_(-1, 1, generator=self._generator(device)).mul_(bound.view(*embeddings.shape[:-1], 1) * gain)
         return (embeddings + noise).to(embeddings.dtype)
