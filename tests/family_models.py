@@ -45,7 +45,7 @@ OVERRIDES = {
     "llama4_text": {"no_rope_layers": [1, 1, 0], "floor_scale": 4, **({} if since("4.53") else EARLY_LLAMA4)},
     "nemotron_h": {"hybrid_override_pattern": "*-*"},
     "olmo_hybrid": HYBRID,
-    "phi3": {"partial_rotary_factor": 0.5},
+    "phi3": {"partial_rotary_factor": 0.5} if since("4.49") else {},
     "qwen3_5_moe_text": HYBRID,
     "qwen3_5_text": HYBRID,
     "qwen3_next": HYBRID,
@@ -56,7 +56,7 @@ QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 2, "num_head
 LLAMA4_VISION = {"projector_input_dim": 16, "projector_output_dim": 16, "vision_output_dim": 16}
 MULTIMODAL = {
     "gemma3": ("gemma3_text", {**VISION, "image_size": 16, "patch_size": 4}, {"mm_tokens_per_image": 4}),
-    "llama4": ("llama4_text", {**VISION, **LLAMA4_VISION}, {}),
+    "llama4": ("llama4_text", {**VISION, **LLAMA4_VISION}, {"pad_token_id": 0}),
     "mistral3": ("mistral", {**VISION, "model_type": "pixtral", "head_dim": 8}, {}),
     "qwen3_5": ("qwen3_5_text", QWEN_VISION, {}),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_VISION, {}),

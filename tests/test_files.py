@@ -33,6 +33,8 @@ WEIGHTS = "adapter_model.safetensors"
 @pytest.fixture
 def mha():
     """The one layout that stock PEFT gets right on every release."""
+    if since("4.48") and not since("0.15", peft):
+        pytest.skip("stock PEFT's adaption prompt crashes on this pair of releases")
     return tiny_model(num_key_value_heads=8)
 
 

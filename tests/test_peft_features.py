@@ -3,7 +3,6 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
 from threading import Barrier
 
 import accelerate
@@ -279,7 +278,7 @@ def test_static_cache(base):
 @needs("4.37", "compiling Llama as one graph")
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_compile_fullgraph(base, checkpointing):
-    if checkpointing and (not since("4.51") or find_spec("kernels")):
+    if checkpointing and (not since("4.51") or since("5.0")):
         pytest.skip("the bare model's checkpoints do not compile as one graph here")
     torch.compiler.reset()
     model = trained_adapter(base).train(checkpointing)

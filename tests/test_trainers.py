@@ -13,6 +13,7 @@ from tiny import (
     IDS,
     assert_near,
     logits,
+    lora_config,
     needs,
     new_adapter,
     pretend_trained,
@@ -165,7 +166,10 @@ def test_preference_and_rl_trainers(base_folder, tmp_path, method, columns, opti
     table = base.get_input_embeddings().weight
     if method == "GRPO" and since("5.0"):  # earlier, the recording hook itself runs inside the checkpoint
         assert all((inputs[..., None, :] == table).all(-1).any(-1).all() for inputs, grad in seen if not grad)
-    has_own_reference = is_trained and since("1.0", trl)  # where TRL gives a trained LoRA one
+    control = trained_adapter(AutoModelForCausalLM.from_pretrained(base_folder), lora_config())
+    has_own_reference = (
+        is_trained and "ref" in trl_trainer(method, control, columns, tmp_path, **options).model.peft_config
+    )
     assert ("ref" in trainer.model.peft_config) == has_own_reference
     if has_own_reference:
         assert all(map(torch.equal, saved_prompts(trainer.model, "ref")[2], start[2]))

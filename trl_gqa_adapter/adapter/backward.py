@@ -32,7 +32,9 @@ class BeforeBackbone:
             if CHECKPOINT in vars(module) and not isinstance(getattr(module, CHECKPOINT), Checkpoint):
                 setattr(module, CHECKPOINT, Checkpoint(module, getattr(module, CHECKPOINT)))
         asked_for = any(isinstance(value, Tensor) and value.requires_grad for value in (*args, *kwargs.values()))
-        _thread.input_gradient_is_idle = not asked_for and not kwargs.get("output_hidden_states") and self._is_inert(backbone)
+        _thread.input_gradient_is_idle = (
+            not asked_for and not kwargs.get("output_hidden_states") and self._is_inert(backbone)
+        )
 
     def _is_inert(self, module: nn.Module, is_backbone: bool = True) -> bool:
         """Whether nothing outside the layers trains, and nobody else's hook could bring in something that does."""
