@@ -29,6 +29,8 @@ def load_columns(
         return _select(rows, required, optional)
     except UnicodeDecodeError as error:
         raise DataError(f"{source}: not UTF-8 text. Save it again as UTF-8.") from error
+    except json.JSONDecodeError as error:
+        raise DataError(f"{source}: not valid JSON. {error}") from error
     except (OSError, ValueError, csv.Error) as error:
         raise DataError(f"{source}: {' '.join(str(error).split())}") from error
 

@@ -14,6 +14,8 @@ from oracles import family_logits
 from tiny import (
     IDS,
     assert_near,
+    enable_checkpointing,
+    gradients,
     logits,
     needs,
     new_adapter,
@@ -246,3 +248,14 @@ def test_real_types_that_we_would_get_wrong(model_type, options, reason):
     with pytest.raises(UnsupportedModelError, match=reason):
         register_model_type(family_model(model_type, **options))
     assert model_type in transformers.CONFIG_MAPPING and model_type not in families.FAMILIES
+
+
+@needs("4.57", "compiling these families as one graph")
+@pytest.mark.parametrize("model_type", ["qwen3", "phi3", "olmo2"])
+def test_both_ways_of_finding_keys_compile_and_checkpoint(model_type):
+    torch.compiler.reset()
+    model = trained_adapter(family_model(model_type, backend="sdpa"))
+    assert_near(logits(torch.compile(model, fullgraph=True, backend="eager"), use_cache=False), logits(model))
+    expected = gradients(model.train())
+    enable_checkpointing(model, reentrant=False)
+    assert_near(gradients(model), expected)

@@ -103,6 +103,12 @@ def test_low_cpu_mem_usage(base, tmp_path):
     assert torch.equal(logits(reloaded), logits(model))
 
 
+def test_a_truncated_config_is_named(base, tmp_path):
+    os.truncate(Path(save(trained_adapter(base), tmp_path), "adapter_config.json"), 50)
+    with pytest.raises(AdapterError, match="adapter_config.json in .* is truncated"):
+        peft.PeftModel.from_pretrained(base, str(tmp_path))
+
+
 def test_a_later_format_is_refused(base, tmp_path):
     path = Path(save(trained_adapter(base, LlamaAdapterConfig()), tmp_path), "adapter_config.json")
     path.write_text(path.read_text().replace('"format": 1', '"format": 2'))

@@ -103,6 +103,7 @@ def test_lengths_in_every_way_that_a_batch_can_state_them(seed):
         {"attention_mask": numbers > 0, "position_ids": positions},
         {"attention_mask": numbers > 0, "cu_seq_lens_q": boundaries},
         {"attention_mask": square},
+        {"attention_mask": square[0]},
         {"attention_mask": {"full_attention": torch.where(square, 0.0, torch.finfo().min)}},
     ):
         assert torch.equal(example_lengths(inputs, *expected.shape, expected.device), expected), inputs

@@ -314,6 +314,12 @@ def test_checkpointing_survives_a_reference_pass_between_forward_and_backward(ba
     assert_near({name: parameter.grad for name, parameter in trainable(model).items()}, expected)
 
 
+def test_tensor_parallelism_is_refused(base):
+    base._tp_size = 2  # what from_pretrained(tp_plan=...) records
+    with pytest.raises(AdapterError, match="tensor parallelism"):
+        new_adapter(base)
+
+
 def test_one_config_serves_models_of_different_depths():
     config = LlamaAdapterConfig()
     counts = [len(trainable(new_adapter(tiny_model(num_hidden_layers=depth), config))) for depth in (3, 6)]

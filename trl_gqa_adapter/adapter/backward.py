@@ -15,8 +15,8 @@ from trl_gqa_adapter.adapter.compat import checkpointed_layer, is_compiling
 from trl_gqa_adapter.adapter.decoder import Decoder
 
 CHECKPOINT = "_gradient_checkpointing_func"
-# Their hooks on the embeddings add noise or ask for the idle gradient. Anyone else's may want that gradient.
-KNOWN_HOOK_OWNERS = ("transformers", "peft", "trl", "trl_gqa_adapter")
+# Their hooks on the embeddings add noise, gather shards or ask for the idle gradient. Anyone else's may read it.
+KNOWN_HOOK_OWNERS = ("torch", "transformers", "peft", "trl", "trl_gqa_adapter")
 
 _thread = threading.local()  # its `input_gradient_is_idle` goes from the backbone's hook to the first layer's
 

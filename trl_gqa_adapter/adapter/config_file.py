@@ -14,24 +14,15 @@ from trl_gqa_adapter.errors import AdapterError
 
 FORMAT = 1
 OUR_KEY = "trl_gqa_adapter"
-# Older releases raise on any other key, so ours go under auto_mapping, a dict that every release lets through.
-STOCK_FIELDS = (
-    "adapter_layers",
-    "adapter_len",
-    "base_model_name_or_path",
-    "inference_mode",
-    "peft_type",
-    "revision",
-    "target_modules",
-    "task_type",
-)
 LLAMA_ADAPTER_FIELDS = ("gate", "prompt_std", "prompt_scale", "gate_scale")
 # No module has this name, so stock PEFT raises where it would otherwise drop a part of the adapter.
 NOT_FOR_STOCK = "needs trl_gqa_adapter"
 
 
 def save_config(config: Any, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
-    fields = {name: getattr(config, name) for name in STOCK_FIELDS}
+    # Older releases raise on a key that they do not know, so ours go under auto_mapping, which all let through.
+    left_out = ("peft_version", *EXTRA_FIELDS, *LLAMA_ADAPTER_FIELDS)
+    fields = {name: value for name, value in dataclasses.asdict(config).items() if name not in left_out}
     ours = {name: getattr(config, name) for name in EXTRA_FIELDS if getattr(config, name)}
     if isinstance(config, LlamaAdapterConfig):
         ours["llama_adapter"] = {name: getattr(config, name) for name in LLAMA_ADAPTER_FIELDS}

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from json import JSONDecodeError
 from pickle import UnpicklingError
 from typing import Any
 
@@ -16,8 +17,6 @@ from trl_gqa_adapter.adapter.plan import make_plan
 from trl_gqa_adapter.adapter.tuner import inject, stays_stock
 from trl_gqa_adapter.adapter.weights import check_fit
 from trl_gqa_adapter.errors import AdapterError
-
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token", "use_auth_token")
 
 
 def checked_from_pretrained(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -71,9 +70,11 @@ def load_into_transformers_model(original: Any, *args: Any, **kwargs: Any) -> An
 def read_config(source: str | os.PathLike[str], options: dict[str, Any]) -> Any:
     """The saved config if it is an adaption prompt's, or else None."""
     source, hub = os.fspath(source), _hub_options(options)
-    if peft.PeftConfig._get_peft_type(source, **hub) != "ADAPTION_PROMPT":
-        return None
-    return peft.AdaptionPromptConfig.from_pretrained(source, **hub)
+    try:
+        peft_type = peft.PeftConfig._get_peft_type(source, **hub)
+    except JSONDecodeError as error:
+        raise AdapterError(f"The adapter_config.json in {source} is truncated or corrupt: {error}") from error
+    return peft.AdaptionPromptConfig.from_pretrained(source, **hub) if peft_type == "ADAPTION_PROMPT" else None
 
 
 def read_tensors(source: str | os.PathLike[str], options: dict[str, Any]) -> dict[str, Tensor]:
@@ -103,4 +104,5 @@ def _checked(base: Any, config: Any, source: str, options: dict[str, Any]) -> It
 
 
 def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: options[name] for name in HUB_OPTIONS if options.get(name) not in (None, "")}
+    hub, _ = peft.PeftModel._split_kwargs(options)
+    return {name: value for name, value in hub.items() if value not in (None, "")}

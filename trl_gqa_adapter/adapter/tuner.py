@@ -204,5 +204,7 @@ def inject(model: Any, config: Any, adapter_name: str) -> Any:
     """Add an adapter in place and make it the active one, with no PeftModel around the model."""
     compat.check_extra_modules_supported(config, in_peft_model=False)
     tuner = AdaptionPromptTuner(model, {adapter_name: config}, adapter_name)
+    for layer in adaption_layers(model):  # this freezes the earlier adapters, which the new tuner does not know
+        layer.set_adapter(adapter_name, config.inference_mode)
     model.peft_config = {**getattr(model, "peft_config", {}), **tuner.peft_config}
     return model

@@ -42,9 +42,9 @@ def _read_mask(mask: Any, rows: int, tokens: int, device: torch.device) -> tuple
     if mask.shape[-1] < tokens:
         raise ValueError(f"NEFTune cannot match an attention_mask of {tuple(mask.shape)} to rows of {tokens} tokens.")
     mask = mask.to(device)[..., -tokens:]  # earlier columns belong to a cache or a prefix
-    if mask.dim() < 4:
+    if mask.dim() < 3 or (mask.dim() == 3 and mask.numel() == rows * tokens):
         return mask.reshape(-1, tokens).expand(rows, tokens), starts
-    square = mask[:, 0].expand(rows, tokens, tokens)
+    square = (mask[:, 0] if mask.dim() == 4 else mask).expand(rows, tokens, tokens)
     itself, the_one_before = (square.diagonal(offset, -2, -1) for offset in (0, -1))
     if mask.is_floating_point():  # added to the scores, so 0 lets a token through
         itself, the_one_before = itself == 0, the_one_before == 0
