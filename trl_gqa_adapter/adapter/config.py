@@ -37,8 +37,8 @@ class LlamaAdapterConfig(AdaptionPromptConfig):
     trainable_token_indices: list[int] | dict[str, list[int]] | None = None
     gate: Literal["scalar", "per_head"] = "scalar"
     prompt_std: float = 0.25
-    prompt_scale: float = 64.0
-    gate_scale: float = 16.0
+    prompt_scale: float = 32.0
+    gate_scale: float = 8.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
