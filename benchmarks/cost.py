@@ -3,7 +3,8 @@
     python -m benchmarks.cost
 
 All methods share one set of random weights and take turns, in a shuffled order, within each round. A ratio is taken
-inside a round, and the table gives the median and the quartiles over the rounds.
+inside a round, and the table gives the median and the quartiles over the rounds. On a shared machine the ratio
+of the fastest rounds is the steadier figure, so it is given too.
 """
 
 import argparse
@@ -27,7 +28,7 @@ def cpu_cases() -> list[Case]:
         Case("train_checkpointed", 1, 256, layers=2, checkpointing=True),
         Case("train_100_prompt_tokens", 1, 256, layers=7, adapter_len=100),
         Case("train_10x_tokens", 1, 2560, layers=7, round_share=0.2),
-        Case("decode", 1, 32, layers=7, new_tokens=16),
+        Case("decode", 1, 256, layers=7, new_tokens=12),
     ]
 
 
@@ -53,7 +54,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--shape", choices=["cpu", "gpu"], help="whose cases to run; default: the device's")
     parser.add_argument("--cases", nargs="+", help="default: all")
     parser.add_argument("--methods", nargs="+", default=["stock", "lora", "ours"], choices=["stock", "lora", "ours"])
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--width", type=int, help="a narrower model, to try the script out")
     return parser.parse_args()
 
@@ -86,7 +87,7 @@ def measure(base: Any, case: Case, args: argparse.Namespace) -> None:
         if name == "neftune":
             time = describe(ratios, "{:.2%}".format) + " of a step"
         peak = f"{memory[name] / 2**20:.1f} MiB, {memory[name] / memory['floor']:.3f}" if name in memory else ""
-        print(f"| {case.name} | {name} | {time} | {peak} |", flush=True)
+        print(f"| {case.name} | {name} | {time} | {min(times) / min(seconds['floor']):.3f} | {peak} |", flush=True)
 
 
 def main() -> None:
@@ -103,8 +104,8 @@ def main() -> None:
     hardware = torch.cuda.get_device_name() if on_gpu else f"{platform.machine()}, {torch.get_num_threads()} threads"
     versions = ", ".join(f"{library.__name__} {library.__version__}" for library in (torch, transformers, peft))
     print(f"{hardware}, {dtype}, {versions}\n")
-    print("| case | method | time over the floor's | peak memory above the weights, and over the floor's |")
-    print("|---|---|---|---|")
+    print("| case | method | time over the floor's | fastest over fastest | peak memory above the weights |")
+    print("|---|---|---|---|---|")
     for name in args.cases or cases:
         measure(base, cases[name], args)
 

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from statistics import median
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -51,7 +52,7 @@ class TokenClock(LogitsProcessor):
 
 
 def decoding(method: Method, case: Case) -> Workload:
-    """Seconds for each token after the first."""
+    """The median seconds for a token after the first."""
     model, ids = method.model.eval(), random_ids(method, case)
     options = {"min_new_tokens": case.new_tokens, "max_new_tokens": case.new_tokens, "do_sample": False}
     if case.compiled:
@@ -62,7 +63,7 @@ def decoding(method: Method, case: Case) -> Workload:
         method.activate()
         clock = TokenClock()
         model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), logits_processor=[clock], **options)
-        return (clock.times[-1] - clock.times[0]) / (len(clock.times) - 1)
+        return median(after - before for before, after in pairwise(clock.times))
 
     return generate
 

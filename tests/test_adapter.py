@@ -57,6 +57,7 @@ def test_logits_and_gradients_match_the_oracle(seed):
     leaves = [tensor.requires_grad_() for pair in prompts.values() for tensor in pair]
     actual, expected = model(input_ids=IDS).logits, llama_batch_logits(base, prompts, IDS)
     assert_near(actual, expected)
+    assert_near(logits(model), expected)  # without gradients, the queries are grouped
 
     direction = torch.randn_like(actual)
     ours = torch.autograd.grad((actual * direction).sum(), list(trainable(model).values()))

@@ -10,20 +10,24 @@ from torch import Tensor
 def fold_prompt(keys: Tensor, values: Tensor, gate: Tensor, query: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Do once, on the few prompt tokens, all the work that does not depend on the input.
 
-    Takes keys and values of (K, P, D) and a gate of (1,) or (H,). Returns scaled keys and gated values of (H, P, D).
-    Repeating P keys for each head is cheaper than regrouping B * T queries, which would copy them.
+    Takes keys and values of (K, P, D) and a gate of (1,) or (H,). Returns scaled keys and gated values, each of
+    (K, P, D) or (H, P, D).
     """
-    group = query.shape[1] // keys.shape[0]
-    keys = (keys * scale).repeat_interleave(group, dim=0)
-    values = values.to(torch.promote_types(values.dtype, gate.dtype)).repeat_interleave(group, dim=0)
+    keys, values = keys * scale, values.to(torch.promote_types(values.dtype, gate.dtype))
+    # Grouping the queries copies them, and a backward pass would keep the copy. Repeating P keys costs far less.
+    if torch.is_grad_enabled() or len(gate) > 1:
+        group = query.shape[1] // len(keys)
+        keys, values = keys.repeat_interleave(group, dim=0), values.repeat_interleave(group, dim=0)
     return keys.to(query.dtype), (values * gate[:, None, None]).to(query.dtype)
 
 
 def add_prompt_attention(output: Tensor, query: Tensor, keys: Tensor, values: Tensor, softcap: float | None) -> Tensor:
     """Add the term for a query of (B, H, T, D) to an output that is laid out as (B, T, H, D)."""
-    queries = query.transpose(0, 1).flatten(1, 2)  # (H, B * T, D): a view of what q_proj wrote
-    scores = torch.bmm(keys, queries.mT)  # (H, P, B * T): a softmax over so short a last axis would not vectorise
+    _, heads, _, width = query.shape
+    queries = query.transpose(0, 1).reshape(len(keys), -1, width)  # with H sets of keys, a view of what q_proj wrote
+    scores = torch.bmm(keys, queries.mT)  # P in the middle: a softmax over so short a last axis would not vectorise
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
-    term = torch.bmm(scores.softmax(dim=1).mT, values).transpose(0, 1)  # (B * T, H, D)
+    term = torch.bmm(scores.softmax(dim=1).mT, values)
+    term = term.view(heads, -1, values.shape[-1]).transpose(0, 1)  # (B * T, H, D)
     return (output.reshape(term.shape) + term.to(output.dtype)).reshape(output.shape)

@@ -16,13 +16,14 @@ class PromptStates:
 
     def __init__(self, keys: Tensor, values: Tensor, gate: Tensor) -> None:
         self.keys, self.values, self.gate = keys, values, gate
-        self.folded: tuple[Tensor, Tensor] | None = None  # the scale is known only once the layer attends
+        self.is_folded = False  # the scale is known only once the layer attends
 
     def add_to(self, output: Tensor, query: Tensor, scale: float | None, softcap: float | None) -> Tensor:
-        if self.folded is None:
+        if not self.is_folded:
             scale = query.shape[-1] ** -0.5 if scale is None else scale
-            self.folded = fold_prompt(self.keys, self.values, self.gate, query, scale)
-        return add_prompt_attention(output, query, *self.folded, softcap)
+            self.keys, self.values = fold_prompt(self.keys, self.values, self.gate, query, scale)
+            self.is_folded = True
+        return add_prompt_attention(output, query, self.keys, self.values, softcap)
 
 
 KeyReader = Callable[[Any, Tensor, dict[str, Any]], tuple[Tensor, Tensor]]
