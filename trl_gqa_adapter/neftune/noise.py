@@ -4,6 +4,7 @@ import inspect
 import random
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,15 +23,19 @@ class ModelCall:
 class Hook:
     """A hook that torch.compile does not trace, and that does nothing in a copy or a pickle of the model."""
 
-    def __init__(self, noise: "EmbeddingNoise | None" = None, action: Callable[..., Any] | None = None) -> None:
-        self.noise = noise
-        self.action = action and torch.compiler.disable(action)
+    def __init__(self, noise: "EmbeddingNoise", action: Callable[..., Any]) -> None:
+        self.noise, self.action = noise, action
 
+    @torch.compiler.disable
     def __call__(self, *args: Any) -> Any:
-        return self.action(*args) if self.action else None
+        return self.action(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Hook, ()
+        return partial, (_do_nothing,)
+
+
+def _do_nothing(*args: Any) -> None:
+    return None
 
 
 class EmbeddingNoise:
@@ -107,7 +112,7 @@ def input_tables(model: nn.Module) -> list[nn.Module]:
 
 def noises_on(model: nn.Module) -> set[EmbeddingNoise]:
     hooks = (hook for module in model.modules() for hook in module._forward_hooks.values())
-    return {hook.noise for hook in hooks if isinstance(hook, Hook) and hook.noise is not None}
+    return {hook.noise for hook in hooks if isinstance(hook, Hook)}
 
 
 def remove_builtin_noise(model: nn.Module) -> None:
