@@ -10,16 +10,18 @@ import torch
 import transformers
 from family_checks import check_family, prompts_by_path
 from family_models import family_model
-from oracles import family_logits
+from oracles import family_logits, llama_batch_logits
 from tiny import (
     IDS,
     assert_near,
     enable_checkpointing,
+    generate,
     gradients,
     logits,
     needs,
     new_adapter,
     prompt_config,
+    saved_prompts,
     since,
     tiny_model,
     trainable,
@@ -50,6 +52,8 @@ def forget_registrations():
 @has_dispatch
 @pytest.mark.parametrize("model_type", LISTED)
 def test_family(model_type, tmp_path):
+    if model_type == "qwen2_moe" and not since("5.0"):
+        pytest.skip("this oracle needs the dispatch; the next test covers it")
     base = family_model(model_type)
     try:
         check_family(base, tmp_path)
@@ -57,6 +61,16 @@ def test_family(model_type, tmp_path):
         if since("5.27") or "no dispatch" not in str(error):
             raise
         pytest.skip(str(error))
+
+
+@pytest.mark.parametrize("backend", ["eager", "sdpa"])
+def test_qwen2_moe_on_either_seam(backend):
+    base = family_model("qwen2_moe", backend, mlp_only_layers=[0, 1, 2])  # dense, which is all that this oracle knows
+    model = trained_adapter(base)
+    assert_near(logits(model), llama_batch_logits(base, saved_prompts(model), IDS))
+    with_experts = trained_adapter(family_model("qwen2_moe", backend))
+    assert torch.equal(generate(with_experts), generate(with_experts, use_cache=False))
+    assert all(gradient.any() for gradient in gradients(with_experts).values())
 
 
 def test_the_docs_list_the_same_types():

@@ -28,8 +28,8 @@ FAMILIES = dict.fromkeys(_PROJECTED.split(), Keys.PROJECT) | dict.fromkeys(_PROB
 # Multimodal types. The prompts go into the text decoder, whose own type must be in FAMILIES.
 MULTIMODAL_TYPES = {"fuyu", "gemma3", "llama4", "mistral3", "qwen3_5", "qwen3_5_moe"}
 
-# These also work before transformers 4.48, where attention layers have no dispatch.
-HOOK_SEAM_TYPES = ("llama", "mistral")
+# These also work where their layers have no dispatch: before transformers 4.48, and for qwen2_moe before 5.0.
+HOOK_SEAM_TYPES = ("llama", "mistral", "qwen2_moe")
 
 
 def modeling_module(model_type: str) -> str:

@@ -1,4 +1,4 @@
-"""Adds the prompt's term in Llama and Mistral layers that have no dispatch: transformers before 4.48.
+"""Adds the prompt's term in Llama-like layers that have no dispatch, as all are before transformers 4.48.
 
 The query is taken as it leaves the layer's own rotation, and the term is added to the input of o_proj.
 """
