@@ -1,10 +1,13 @@
-"""usage: python -m trl_gqa_adapter run SCRIPT [ARGS ...]     run a script, unedited, with the patches on
-python -m trl_gqa_adapter run -m MODULE [ARGS ...]  the same for a module
-python -m trl_gqa_adapter doctor                    print versions and patches, and run a self-test"""
+"""The command line."""
 
 import sys
 
 from trl_gqa_adapter import doctor, launcher
+
+USAGE = """\
+usage: python -m trl_gqa_adapter run SCRIPT [ARGS ...]     run a script, unedited, with the patches on
+       python -m trl_gqa_adapter run -m MODULE [ARGS ...]  the same for a module
+       python -m trl_gqa_adapter doctor                    print versions and patches, and run a self-test"""
 
 
 def main(arguments: list[str]) -> int:
@@ -17,9 +20,9 @@ def main(arguments: list[str]) -> int:
         case ["doctor"]:
             return doctor.report()
         case ["-h" | "--help"] | ["run" | "doctor", "-h" | "--help"]:
-            print(__doc__)
+            print(USAGE)
             return 0
-    print(__doc__, file=sys.stderr)
+    print(USAGE, file=sys.stderr)
     return 2
 
 
