@@ -34,7 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--completion_column", default="answer")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=["llama_adapter", "lora"])
-    parser.add_argument("--rates", nargs="+", type=float, default=[1e-4, 2e-4, 1e-3, 5e-3, 1e-2])
+    parser.add_argument("--rates", nargs="+", type=float, default=[1e-4, 2e-4, 1e-3, 2e-3, 5e-3, 1e-2])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--batch_size", type=int, default=2)
@@ -117,6 +117,7 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     base: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, device_map=device)
     setting = {k: v for k, v in vars(args).items() if k not in ("methods", "rates", "seeds", "output")}
+    setting["version"] = trl_gqa_adapter.__version__  # another release may have other defaults
     log = Path(args.output + ".jsonl")
     log.parent.mkdir(parents=True, exist_ok=True)
     log.touch()

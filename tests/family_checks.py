@@ -7,6 +7,8 @@ import torch
 from oracles import family_logits
 from tiny import IDS, assert_far, assert_near, generate, logits, new_adapter, pretend_trained, save, trainable
 
+from trl_gqa_adapter import LlamaAdapterConfig
+
 
 def prompts_by_path(model):
     tensors = peft.get_peft_model_state_dict(model)
@@ -20,6 +22,7 @@ def prompts_by_path(model):
 def check_family(base, folder, use_cache=True):
     model, bare = new_adapter(base), logits(base)
     assert torch.equal(logits(model), bare)
+    assert torch.equal(logits(new_adapter(base, LlamaAdapterConfig())), bare)  # it reads each family's own weights
 
     expected = family_logits(base, prompts_by_path(pretend_trained(model)), IDS)
     assert_far(expected, bare)

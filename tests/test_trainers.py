@@ -24,6 +24,7 @@ from tiny import (
     trained_adapter,
 )
 from training import (
+    QUANTIZATIONS,
     SHORT,
     TEXTS,
     assert_adapter_learns,
@@ -106,14 +107,6 @@ def test_the_trainer_honours_autocast_adapter_dtype(base, tmp_path):
     model = peft.get_peft_model(base.bfloat16(), prompt_config(), autocast_adapter_dtype=False)
     plain_trainer(model, tmp_path, max_steps=1).train()
     assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
-
-
-QUANTIZATIONS = {
-    "8bit": {"load_in_8bit": True},
-    "4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
-    "4bit_in_bf16": {"load_in_4bit": True, "bnb_4bit_quant_storage": torch.bfloat16},
-    "4bit_in_fp32": {"load_in_4bit": True, "bnb_4bit_quant_storage": torch.float32},
-}
 
 
 @needs("4.57", "bitsandbytes on a CPU")

@@ -20,6 +20,12 @@ ROWS = [{"input_ids": row, "labels": row} for row in tokens(16, 12)]
 QUIET = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no", "logging_steps": 1}
 SHORT = {**QUIET, "max_steps": 4, "per_device_train_batch_size": 2, "learning_rate": 1e-2, "bf16": False}
 SHORT["ddp_find_unused_parameters"] = False  # its default does not go with reentrant checkpointing
+QUANTIZATIONS = {
+    "8bit": {"load_in_8bit": True},
+    "4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+    "4bit_in_bf16": {"load_in_4bit": True, "bnb_4bit_quant_storage": torch.bfloat16},
+    "4bit_in_fp32": {"load_in_4bit": True, "bnb_4bit_quant_storage": torch.float32},
+}
 
 
 def word_tokenizer():

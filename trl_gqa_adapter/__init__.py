@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from trl_gqa_adapter.neftune.callback import NEFTuneCallback
     from trl_gqa_adapter.registration import register_model_type
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AdapterError",
     "LlamaAdapterConfig",

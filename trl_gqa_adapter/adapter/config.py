@@ -26,7 +26,7 @@ class LlamaAdapterConfig(AdaptionPromptConfig):
         adapter_layers: How many of the top layers get a prompt. By default, all but the lowest two.
         modules_to_save, trainable_token_indices: As in LoraConfig.
         gate: "scalar" for one gate in each layer, or "per_head" for the paper's, which stock PEFT cannot load.
-        prompt_std: The standard deviation of a new prompt.
+        prompt_std: The standard deviation of the random draw that a new prompt is made from.
         prompt_scale: How much further a step moves the prompt. A power of two, so that saving is exact.
         gate_scale: The same for the gate.
     """

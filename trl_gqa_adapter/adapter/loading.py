@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trl_gqa_adapter.adapter import compat
 from trl_gqa_adapter.adapter.in_peft_model import has_our_tuner
+from trl_gqa_adapter.adapter.initialisation import is_loading
 from trl_gqa_adapter.adapter.plan import make_plan
 from trl_gqa_adapter.adapter.tuner import inject, stays_stock
 from trl_gqa_adapter.adapter.weights import check_fit
@@ -37,7 +38,7 @@ def checked_load_adapter(original: Callable[..., Any], *args: Any, **kwargs: Any
     """`PeftModel.load_adapter`."""
     named = compat.named_arguments(original, args, kwargs)
     model, source = args[0], named["model_id"]
-    if has_our_tuner(model):
+    if has_our_tuner(model) and not is_loading.get():  # from_pretrained calls this, and has checked the files
         config = model.peft_config.get(named["adapter_name"]) or read_config(source, named)
         if config is not None:
             with _checked(model.base_model.model, config, source, named):
@@ -58,7 +59,8 @@ def load_into_transformers_model(original: Any, *args: Any, **kwargs: Any) -> An
     plan, name = make_plan(model, config), named.get("adapter_name") or "default"
     check_fit(model, plan, tensors)
     plan.config.inference_mode = not named.get("is_trainable")
-    inject(model, plan.config, name)
+    with _loading():
+        inject(model, plan.config, name)
     model._hf_peft_config_loaded = True
     tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in tensors.items()}
     peft.set_peft_model_state_dict(model, tensors, adapter_name=name)
@@ -97,10 +99,20 @@ def _checked(base: Any, config: Any, source: str, options: dict[str, Any]) -> It
     asks_for_new_layout = options.get("device_map") or options.get("max_memory")
     device_map = None if needs_new_layout or asks_for_new_layout else vars(base).pop("hf_device_map", None)
     try:
-        yield
+        with _loading():
+            yield
     finally:
         if device_map is not None:
             base.hf_device_map = device_map
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    token = is_loading.set(True)
+    try:
+        yield
+    finally:
+        is_loading.reset(token)
 
 
 def _hub_options(options: dict[str, Any]) -> dict[str, Any]:

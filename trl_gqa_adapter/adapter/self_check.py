@@ -9,9 +9,9 @@ from peft import AdaptionPromptConfig
 from torch import Tensor
 
 from trl_gqa_adapter.adapter import dispatch_seam
+from trl_gqa_adapter.adapter.base_weights import compute_dtype
 from trl_gqa_adapter.adapter.compat import named_arguments
 from trl_gqa_adapter.adapter.decoder import Decoder
-from trl_gqa_adapter.adapter.initialisation import compute_dtype
 from trl_gqa_adapter.adapter.prompt import GatedPrompt
 from trl_gqa_adapter.adapter.tuner import AdaptionPromptTuner
 

@@ -9,9 +9,10 @@ from peft.tuners.tuners_utils import BaseTuner
 from torch import nn
 
 from trl_gqa_adapter.adapter import backward, compat
+from trl_gqa_adapter.adapter.base_weights import compute_dtype
 from trl_gqa_adapter.adapter.config import LlamaAdapterConfig, has_extra_modules
 from trl_gqa_adapter.adapter.decoder import model_types
-from trl_gqa_adapter.adapter.initialisation import compute_dtype, new_prompt
+from trl_gqa_adapter.adapter.initialisation import new_prompt
 from trl_gqa_adapter.adapter.layer import CANNOT_MERGE, adaption_layers, attach_layer, detach_layers
 from trl_gqa_adapter.adapter.plan import Plan, make_plan
 from trl_gqa_adapter.errors import AdapterError
