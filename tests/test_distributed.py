@@ -8,7 +8,7 @@ import pytest
 import torch
 from distributed_worker import HAS_FSDP2, sft_gradients, start
 from safetensors.torch import load_file
-from tiny import assert_far, assert_near, gradients, needs, tiny_model
+from tiny import IDS, assert_far, assert_near, gradients, needs, tiny_model, trainable
 from training import ROOT, assert_same, snapshot, torchrun
 
 
@@ -40,9 +40,15 @@ def test_each_rank_draws_its_own_noise(run):
 @pytest.mark.skipif(not HAS_FSDP2, reason="this torch has no FSDP2")
 def test_fsdp2_with_fp32_adapters_in_a_bf16_model(run):
     folder, ranks = run
-    expected = gradients(start(torch.bfloat16))
+    # Round where FSDP does: a gate's gradient is a sum that nearly cancels, so any other order would swamp it.
+    alone, expected = start(torch.bfloat16).bfloat16(), {}
+    for row in IDS[:, None]:
+        alone.zero_grad()
+        alone(input_ids=row, labels=row).loss.backward()
+        for name, parameter in trainable(alone).items():
+            expected[name] = expected.get(name, 0) + parameter.grad.float() / len(IDS)
     for rank in ranks:
-        assert_near(rank["fsdp2"]["gradients"], expected, 0.05)
+        assert_near(rank["fsdp2"]["gradients"], expected, 1e-3)
         assert_same(rank["fsdp2"]["weights"], reloaded_weights(folder / "fsdp2/rank0"))
 
 
