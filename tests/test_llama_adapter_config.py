@@ -72,7 +72,8 @@ def test_reloading_keeps_the_parametrisation(base, tmp_path, task_type):
 
 
 @pytest.mark.parametrize(
-    ("field", "value"), [("gate", "head"), ("gate_scale", 30), ("prompt_scale", 0), ("prompt_std", -1)]
+    ("field", "value"),
+    [("gate", "head"), ("gate_scale", 30), ("prompt_scale", 0), ("prompt_std", -1), ("prompt_scale", 2.0**200)],
 )
 def test_a_bad_field_is_named(field, value):
     with pytest.raises(AdapterError, match=field):

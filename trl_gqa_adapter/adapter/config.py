@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from peft import AdaptionPromptConfig
 
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.switch import require_patches
 
+FP32 = torch.finfo(torch.float32)
 EXTRA_FIELDS = ("modules_to_save", "trainable_token_indices")
 CLASSIFIER_NAMES = ["classifier", "pre_classifier", "score"]
 HEAD_NAMES = {"SEQ_CLS": CLASSIFIER_NAMES, "TOKEN_CLS": CLASSIFIER_NAMES, "QUESTION_ANS": ["qa_outputs"]}
@@ -49,8 +51,8 @@ class LlamaAdapterConfig(AdaptionPromptConfig):
             raise AdapterError(f'gate must be "scalar" or "per_head", not {self.gate!r}.')
         for name in ("prompt_std", "prompt_scale", "gate_scale"):
             value = getattr(self, name)
-            if not isinstance(value, (int, float)) or not 0 < value < math.inf:
-                raise AdapterError(f"{name} must be a positive number, not {value!r}.")
+            if not isinstance(value, (int, float)) or not FP32.tiny <= value <= FP32.max:
+                raise AdapterError(f"{name} must be a positive number that fits in fp32, not {value!r}.")
             if name != "prompt_std" and math.frexp(value)[0] != 0.5:
                 raise AdapterError(f"{name} must be a power of two, so that saving is exact, not {value!r}.")
 
