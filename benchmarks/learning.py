@@ -34,7 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--completion_column", default="answer")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=["llama_adapter", "lora"])
-    parser.add_argument("--rates", nargs="+", type=float, default=[1e-4, 2e-4, 1e-3, 2e-3, 5e-3, 1e-2])
+    parser.add_argument("--rates", nargs="+", type=float, default=[1e-4, 2e-4, 1e-3, 1.5e-3, 2e-3, 5e-3, 1e-2])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--batch_size", type=int, default=2)

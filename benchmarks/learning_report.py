@@ -1,11 +1,13 @@
 """The table and the plot of `benchmarks.learning`."""
 
+import math
 from collections import defaultdict
 from statistics import fmean, pstdev
 from typing import Any
 
 Run = dict[str, Any]
 SMOOTHING_STEPS = 10
+PANELS_IN_A_ROW = 3
 
 
 def by_method_and_rate(runs: list[Run]) -> dict[tuple[str, float], list[Run]]:
@@ -29,8 +31,12 @@ def draw_curves(runs: list[Run], path: str) -> None:
 
     rates = sorted({run["rate"] for run in runs})
     methods = sorted({run["method"] for run in runs})
-    figure = Figure(figsize=(2.6 * len(rates) + 1, 3), layout="constrained")
-    panels = dict(zip(rates, figure.subplots(1, len(rates), sharey=True, squeeze=False)[0], strict=True))
+    columns = min(len(rates), PANELS_IN_A_ROW)
+    rows = math.ceil(len(rates) / columns)
+    figure = Figure(figsize=(3 * columns, 2.6 * rows), layout="constrained")
+    panels: dict[float, Any] = {}
+    for number, rate in enumerate(rates, 1):
+        panels[rate] = figure.add_subplot(rows, columns, number, sharey=panels.get(rates[0]))
     for (method, rate), group in by_method_and_rate(runs).items():
         losses = [fmean(step) for step in zip(*(run["curve"] for run in group), strict=True)]
         steps = range(1, len(losses) + 1)
@@ -38,5 +44,5 @@ def draw_curves(runs: list[Run], path: str) -> None:
         panels[rate].plot(steps, smooth, label=method, color=f"C{methods.index(method)}")
         panels[rate].set(title=f"lr {rate:g}", xlabel="step")
         panels[rate].legend(frameon=False)
-    panels[rates[0]].set_ylabel(f"training loss, mean of {SMOOTHING_STEPS} steps")
+    figure.supylabel(f"training loss, mean of {SMOOTHING_STEPS} steps")
     figure.savefig(path, dpi=110)
