@@ -7,13 +7,14 @@ import torch
 import torch.distributed as dist
 import torch.distributed.fsdp
 import transformers
-from tiny import IDS, since, tiny_model, trainable, trained_adapter
+from tiny import IDS, since, tiny_model, tokens, trainable, trained_adapter
 from training import first_layer_inputs, sft_trainer
 
 import trl_gqa_adapter.auto  # noqa: F401
 from trl_gqa_adapter import LlamaAdapterConfig, NEFTuneCallback
 
 HAS_FSDP2 = hasattr(dist.fsdp, "fully_shard")
+FSDP2_ROWS = tokens(2, 12, seed=2)  # on IDS, the two ranks' gate gradients happen to cancel
 
 
 def start(dtype=torch.float32):
@@ -58,7 +59,7 @@ def run_fsdp2(folder):
             fully_shard(layer, **options)
         return fully_shard(model, **options)
 
-    model, ids = sharded(start(torch.bfloat16)), IDS[dist.get_rank()][None]
+    model, ids = sharded(start(torch.bfloat16)), FSDP2_ROWS[dist.get_rank()][None]
     if since("4.35"):
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     assert all(isinstance(value, DTensor) and value.dtype == torch.float32 for value in trainable(model).values())

@@ -6,9 +6,9 @@ import deepspeed_worker
 import peft
 import pytest
 import torch
-from distributed_worker import HAS_FSDP2, sft_gradients, start
+from distributed_worker import FSDP2_ROWS, HAS_FSDP2, sft_gradients, start
 from safetensors.torch import load_file
-from tiny import IDS, assert_far, assert_near, gradients, needs, tiny_model, trainable
+from tiny import assert_far, assert_near, gradients, needs, tiny_model, trainable
 from training import ROOT, assert_same, snapshot, torchrun
 
 
@@ -40,13 +40,13 @@ def test_each_rank_draws_its_own_noise(run):
 @pytest.mark.skipif(not HAS_FSDP2, reason="this torch has no FSDP2")
 def test_fsdp2_with_fp32_adapters_in_a_bf16_model(run):
     folder, ranks = run
-    # Round where FSDP does: a gate's gradient is a sum that nearly cancels, so any other order would swamp it.
+    # One row at a time and all in bf16, as each rank works, so that rounding cannot hide a fault.
     alone, expected = start(torch.bfloat16).bfloat16(), {}
-    for row in IDS[:, None]:
+    for row in FSDP2_ROWS[:, None]:
         alone.zero_grad()
         alone(input_ids=row, labels=row).loss.backward()
         for name, parameter in trainable(alone).items():
-            expected[name] = expected.get(name, 0) + parameter.grad.float() / len(IDS)
+            expected[name] = expected.get(name, 0) + parameter.grad.float() / len(FSDP2_ROWS)
     for rank in ranks:
         assert_near(rank["fsdp2"]["gradients"], expected, 1e-3)
         assert_same(rank["fsdp2"]["weights"], reloaded_weights(folder / "fsdp2/rank0"))
