@@ -8,7 +8,7 @@ import pytest
 import torch
 from distributed_worker import FSDP2_ROWS, HAS_FSDP2, sft_gradients, start
 from safetensors.torch import load_file
-from tiny import assert_far, assert_near, gradients, needs, tiny_model, trainable
+from tiny import assert_far, assert_near, gradients, needs, tiny_model
 from training import ROOT, assert_same, snapshot, torchrun
 
 
@@ -41,12 +41,9 @@ def test_each_rank_draws_its_own_noise(run):
 def test_fsdp2_with_fp32_adapters_in_a_bf16_model(run):
     folder, ranks = run
     # One row at a time and all in bf16, as each rank works, so that rounding cannot hide a fault.
-    alone, expected = start(torch.bfloat16).bfloat16(), {}
-    for row in FSDP2_ROWS[:, None]:
-        alone.zero_grad()
-        alone(input_ids=row, labels=row).loss.backward()
-        for name, parameter in trainable(alone).items():
-            expected[name] = expected.get(name, 0) + parameter.grad.float() / len(FSDP2_ROWS)
+    alone = start(torch.bfloat16).bfloat16()
+    first, second = (gradients(alone, input_ids=row, labels=row) for row in FSDP2_ROWS[:, None])
+    expected = {name: (first[name].float() + second[name].float()) / 2 for name in first}
     for rank in ranks:
         assert_near(rank["fsdp2"]["gradients"], expected, 1e-3)
         assert_same(rank["fsdp2"]["weights"], reloaded_weights(folder / "fsdp2/rank0"))

@@ -82,7 +82,7 @@ def test_where_no_direction_reaches_the_keys_alone_the_draw_is_kept(base, keys):
 
 
 def test_the_gate_starts_with_a_gradient(base):
-    """Rounding errors in the values would give it one too, some million times smaller."""
+    """Rounding errors in the values would give it one too, but a far smaller one."""
     sizes = []
     for config in (CONFIG, peft.AdaptionPromptConfig(adapter_len=64, adapter_layers=1, task_type="CAUSAL_LM")):
         model = new_adapter(base, config)

@@ -98,7 +98,7 @@ def trainable(model):
 
 def gradients(model, **inputs):
     model.zero_grad()
-    model(**(inputs or {"input_ids": IDS}), labels=IDS).loss.backward()
+    model(**{"labels": IDS, **(inputs or {"input_ids": IDS})}).loss.backward()
     return {name: parameter.grad.clone() for name, parameter in trainable(model).items()}
 
 
