@@ -5,7 +5,18 @@ import copy
 import peft
 import torch
 from oracles import family_logits
-from tiny import IDS, assert_far, assert_near, generate, logits, new_adapter, pretend_trained, save, trainable
+from tiny import (
+    IDS,
+    assert_far,
+    assert_near,
+    generate,
+    logits,
+    new_adapter,
+    pretend_trained,
+    prompt_config,
+    save,
+    trainable,
+)
 
 from trl_gqa_adapter import LlamaAdapterConfig
 
@@ -20,9 +31,13 @@ def prompts_by_path(model):
 
 
 def check_family(base, folder, use_cache=True):
-    model, bare = new_adapter(base), logits(base)
+    for config in (prompt_config(), LlamaAdapterConfig(adapter_layers=2, gate="per_head", task_type="CAUSAL_LM")):
+        check_config(base, config, folder, use_cache)
+
+
+def check_config(base, config, folder, use_cache):
+    model, bare = new_adapter(base, config), logits(base)
     assert torch.equal(logits(model), bare)
-    assert torch.equal(logits(new_adapter(base, LlamaAdapterConfig())), bare)  # it reads each family's own weights
 
     expected = family_logits(base, prompts_by_path(pretend_trained(model)), IDS)
     assert_far(expected, bare)

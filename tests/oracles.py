@@ -84,7 +84,7 @@ def family_logits(base, prompts, ids):
             scores = query[:, head].double() @ keys.T * (kwargs.get("scaling") or query.shape[-1] ** -0.5)
             if cap := kwargs.get("softcap"):
                 scores = cap * (scores / cap).tanh()
-            output[:, :, head] += adapted[module][1] * scores.softmax(-1) @ values
+            output[:, :, head] += adapted[module][1].expand(query.shape[1])[head] * scores.softmax(-1) @ values
         return output, weights
 
     try:

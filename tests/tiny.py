@@ -8,6 +8,8 @@ import torch
 import transformers
 from packaging.version import Version
 
+from trl_gqa_adapter import AdapterError
+
 VOCAB = 96
 SHAPE = {
     "vocab_size": VOCAB,
@@ -59,8 +61,8 @@ def prompt_config(**options):
     return peft.AdaptionPromptConfig(**{"adapter_len": 5, "adapter_layers": 2, "task_type": "CAUSAL_LM", **options})
 
 
-def lora_config():
-    return peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+def lora_config(**options):
+    return peft.LoraConfig(**{"r": 4, "target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM", **options})
 
 
 def new_adapter(base, config=None, **options):
@@ -143,3 +145,16 @@ def assert_near(actual, expected, tolerance=1e-4):
 
 def assert_far(actual, other):
     assert relative_error(actual, other) > 1e-3
+
+
+def model_state(model):
+    hooks = [len(module._forward_hooks) + len(module._forward_pre_hooks) for module in model.modules()]
+    adapters = list(getattr(model, "peft_config", ())), model._hf_peft_config_loaded
+    return repr(model), list(trainable(model)), hooks, adapters, logits(model).tolist()
+
+
+def assert_refused_untouched(model, action, match):
+    before = model_state(model)
+    with pytest.raises(AdapterError, match=match):
+        action()
+    assert model_state(model) == before

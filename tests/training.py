@@ -14,9 +14,12 @@ import transformers
 import trl
 from tiny import VOCAB, tokens, trainable
 
+from trl_gqa_adapter import NEFTuneCallback
+
 ROOT = Path(__file__).parent.parent
 TEXTS = [" ".join(f"w{token}" for token in row[: 4 + index].tolist()) for index, row in enumerate(tokens(8, 12))]
 ROWS = [{"input_ids": row, "labels": row} for row in tokens(16, 12)]
+PAIRS = {"prompt": [text + " " for text in TEXTS], "chosen": ["w5 w6"] * 8, "rejected": ["w7 w8"] * 8}
 QUIET = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no", "logging_steps": 1}
 SHORT = {**QUIET, "max_steps": 4, "per_device_train_batch_size": 2, "learning_rate": 1e-2, "bf16": False}
 SHORT["ddp_find_unused_parameters"] = False  # its default does not go with reentrant checkpointing
@@ -63,6 +66,19 @@ def sft_trainer(model, folder, peft_config=None, callbacks=(), packing=False, **
     data_options[accepted_name(trl.SFTConfig, "max_length", "max_seq_length")] = 32
     args = trl.SFTConfig(str(folder), **{**SHORT, **data_options, **options})
     return trl.SFTTrainer(model, args, peft_config=peft_config, **common)
+
+
+def trl_trainer(method, model, columns, folder, peft_config=None, **options):
+    extras = {"reward_funcs": lambda completions, **_: [float(sum(map(ord, text)) % 7) for text in completions]}
+    return getattr(trl, f"{method}Trainer")(
+        model,
+        args=getattr(trl, f"{method}Config")(str(folder), **{**SHORT, **options}),
+        train_dataset=datasets.Dataset.from_dict(columns),
+        processing_class=word_tokenizer(),
+        peft_config=peft_config,
+        callbacks=[NEFTuneCallback(0 if method == "DPO" else 5)],
+        **(extras if method == "GRPO" else {}),
+    )
 
 
 def snapshot(model):

@@ -1,17 +1,11 @@
 """LLaMA-Adapter and NEFTune for TRL and the Hugging Face Trainer. Importing this package patches nothing."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from trl_gqa_adapter.errors import AdapterError, SeamError, UnsupportedModelError
 from trl_gqa_adapter.patches import PatchStatus, patch, status, unpatch
 
-if TYPE_CHECKING:
-    from trl_gqa_adapter.adapter.config import LlamaAdapterConfig
-    from trl_gqa_adapter.neftune.callback import NEFTuneCallback
-    from trl_gqa_adapter.registration import register_model_type
-
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AdapterError",
     "LlamaAdapterConfig",
@@ -25,15 +19,21 @@ __all__ = [
     "unpatch",
 ]
 
-# These need torch, which `import trl_gqa_adapter.auto` must not load.
-_LAZY = {
-    "LlamaAdapterConfig": "adapter.config",
-    "NEFTuneCallback": "neftune.callback",
-    "register_model_type": "registration",
-}
+if TYPE_CHECKING:
+    from trl_gqa_adapter.neftune.callback import NEFTuneCallback
+    from trl_gqa_adapter.registration.model_types import register_model_type
+    from trl_gqa_adapter.tuner.config import LlamaAdapterConfig
+else:
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+    def __getattr__(name: str) -> object:
+        """These names need torch, which `import trl_gqa_adapter.auto` must not load."""
+        match name:
+            case "LlamaAdapterConfig":
+                from trl_gqa_adapter.tuner import config as home
+            case "NEFTuneCallback":
+                from trl_gqa_adapter.neftune import callback as home
+            case "register_model_type":
+                from trl_gqa_adapter.registration import model_types as home
+            case _:
+                raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(home, name)

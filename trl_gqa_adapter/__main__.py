@@ -2,7 +2,7 @@
 
 import sys
 
-from trl_gqa_adapter import doctor, launcher
+from trl_gqa_adapter.cli import doctor, launcher
 
 USAGE = """\
 usage: python -m trl_gqa_adapter run SCRIPT [ARGS ...]     run a script, unedited, with the patches on

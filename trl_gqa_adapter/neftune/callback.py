@@ -1,7 +1,6 @@
-"""NEFTuneCallback, and the Trainer patch that serves `neftune_noise_alpha` with it."""
+"""NEFTuneCallback."""
 
 import math
-from collections.abc import Callable
 from numbers import Real
 from typing import Any, Literal
 
@@ -28,7 +27,7 @@ class NEFTuneCallback(TrainerCallback):
     """
 
     def __init__(self, noise_alpha: float = DEFAULT_ALPHA, scale: Literal["example", "batch"] = "example") -> None:
-        _check_alpha("noise_alpha", noise_alpha)
+        check_alpha("noise_alpha", noise_alpha)
         if scale not in ("example", "batch"):
             raise ValueError(f'scale must be "example" or "batch", not {scale!r}.')
         self.noise_alpha, self.scale = noise_alpha, scale
@@ -73,11 +72,11 @@ class NEFTuneCallback(TrainerCallback):
         argument = getattr(args, "neftune_noise_alpha", None)
         if argument is None:
             return self.noise_alpha
-        _check_alpha("neftune_noise_alpha", argument)
+        check_alpha("neftune_noise_alpha", argument)
         return _agree(self.noise_alpha, argument, "neftune_noise_alpha")
 
 
-def _check_alpha(name: str, alpha: Any) -> None:
+def check_alpha(name: str, alpha: Any) -> None:
     if isinstance(alpha, bool) or not isinstance(alpha, Real) or not 0 <= float(alpha) < math.inf:
         raise ValueError(f"{name} must be a finite number, 0 or more, not {alpha!r}.")
 
@@ -88,20 +87,3 @@ def _agree(ours: float, theirs: float, source: str) -> float:
     if not isinstance(theirs, _Default) and ours != theirs:
         raise ValueError(f"NEFTuneCallback has noise_alpha={ours}, but {source} has {theirs}. Set only one of them.")
     return ours
-
-
-def train_with_callback(train: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    alpha = getattr(trainer, "neftune_noise_alpha", None)
-    if alpha is None:
-        return train(trainer, *args, **kwargs)
-    _check_alpha("neftune_noise_alpha", alpha)
-    callback = NEFTuneCallback(alpha)
-    if not any(isinstance(each, NEFTuneCallback) for each in trainer.callback_handler.callbacks):
-        trainer.add_callback(callback)
-    trainer.neftune_noise_alpha = None
-    try:
-        return train(trainer, *args, **kwargs)
-    finally:
-        trainer.neftune_noise_alpha = alpha
-        if callback in trainer.callback_handler.callbacks:
-            trainer.remove_callback(callback)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import wrapt
 
-from trl_gqa_adapter import switch
+from trl_gqa_adapter import patch_state
 from trl_gqa_adapter.patches import for_peft, for_transformers
 from trl_gqa_adapter.patches.edits import Edit
 
@@ -26,7 +26,7 @@ class PatchStatus(NamedTuple):
 
 def patch() -> None:
     """Patch the libraries that are imported now, and the others when they are. A second call changes nothing."""
-    switch.patched = True
+    patch_state.patched = True
     with _all_or_nothing():
         for name in dict.fromkeys(name for each in PATCHES for name in each.modules):
             if name not in _watched:
@@ -38,7 +38,7 @@ def patch() -> None:
 
 def unpatch() -> None:
     """Restore every original. A model adapted earlier raises until `patch()` is called again."""
-    switch.patched = False
+    patch_state.patched = False
     while _applied:
         for edit in reversed(_applied.popitem()[1]):
             edit.undo()
@@ -47,12 +47,12 @@ def unpatch() -> None:
 def status() -> list[PatchStatus]:
     """Each patch, why it exists, and whether it is in place."""
     applied = {name for (name, _), edits in _applied.items() if edits}
-    idle: Literal["waiting", "off"] = "waiting" if switch.patched else "off"
+    idle: Literal["waiting", "off"] = "waiting" if patch_state.patched else "off"
     return [PatchStatus(each.name, each.reason, "applied" if each.name in applied else idle) for each in PATCHES]
 
 
 def _patch_module(module: ModuleType) -> None:
-    if not switch.patched:
+    if not patch_state.patched:
         return  # wrapt cannot take an import hook back
     with _all_or_nothing():
         for each in PATCHES:

@@ -1,16 +1,19 @@
 """What a patch is made of: edits to other libraries, each of which can be undone."""
 
 import functools
-import sys
+import gc
 from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass
-from importlib import import_module
-from types import ModuleType
-from typing import Any, Protocol
+from types import FunctionType, ModuleType
+from typing import Any, Protocol, TypeGuard
 
 from trl_gqa_adapter.errors import missing_seam
 
 ABSENT = object()
+
+# A wrapper is looked up when it is called. A patch is applied in the middle of a library's import, which the wrapper's
+# own module may have started.
+FindWrapper = Callable[[], Callable[..., Any]]
 
 
 class Edit(Protocol):
@@ -60,24 +63,58 @@ class SetItem:
             self.registry[self.key] = self.original
 
 
-class RebindEverywhere:
-    """Replaces a function in each module that holds it, the user's script included: `from x import y` copies."""
+class WrapAttribute(SetAttribute):
+    """Makes a method, or a module's function, run `wrapper(original, *args, **kwargs)`."""
 
-    def __init__(self, original: Any, replacement: Any) -> None:
-        self.original, self.replacement = original, replacement
+    def __init__(self, owner: Any, name: str, find_wrapper: FindWrapper) -> None:
+        descriptor = vars(owner).get(name)
+        kind = type(descriptor) if isinstance(descriptor, (classmethod, staticmethod)) else None
+        original = require(owner, name) if kind is None else vars(owner)[name].__func__
+        self.is_applied = False
+
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            # Once undone, it is still called by any wrapper that another library has put around it.
+            return find_wrapper()(original, *args, **kwargs) if self.is_applied else original(*args, **kwargs)
+
+        super().__init__(owner, name, wrapped if kind is None else kind(wrapped))
 
     def apply(self) -> None:
-        self._rebind(self.original, self.replacement)
+        super().apply()
+        self.is_applied = True
 
     def undo(self) -> None:
-        self._rebind(self.replacement, self.original)
+        super().undo()
+        self.is_applied = False
 
-    @staticmethod
-    def _rebind(old: Any, new: Any) -> None:
-        for module in list(sys.modules.values()):
-            if issubclass(type(module), ModuleType):
-                names = object.__getattribute__(module, "__dict__")  # vars() would wake a lazy module
-                names.update({name: new for name, value in list(names.items()) if value is old})
+
+class WrapFunction:
+    """Makes a function run `wrapper(original, *args, **kwargs)`, for everyone who holds it already.
+
+    Scripts copy PEFT's functions by `from peft import ...`, into partials and into wrappers of their own, where a new
+    attribute would not reach. So the function object stays, and gets the code of `_forward_call`.
+    """
+
+    def __init__(self, public: FunctionType, find_wrapper: FindWrapper) -> None:
+        self.function, self.find_wrapper = public, find_wrapper
+        self.original = FunctionType(public.__code__, public.__globals__, public.__name__, public.__defaults__)
+        self.original.__kwdefaults__ = public.__kwdefaults__
+        self.original.__annotations__ = public.__annotations__
+        self.original.__qualname__ = f"stock {public.__name__}"  # so that `own_function` never finds this copy
+
+    def apply(self) -> None:
+        self.function.__kwdefaults__ = {"_trl_gqa_adapter": self}
+        self.function.__code__ = _forward_call.__code__
+        vars(self.function)["__wrapped__"] = self.original  # for inspect.signature
+
+    def undo(self) -> None:
+        self.function.__code__ = self.original.__code__
+        self.function.__kwdefaults__ = self.original.__kwdefaults__
+        del vars(self.function)["__wrapped__"]
+
+
+def _forward_call(*args: Any, _trl_gqa_adapter: WrapFunction, **kwargs: Any) -> Any:
+    return _trl_gqa_adapter.find_wrapper()(_trl_gqa_adapter.original, *args, **kwargs)
 
 
 def require(owner: Any, name: str) -> Any:
@@ -87,36 +124,16 @@ def require(owner: Any, name: str) -> Any:
     return getattr(owner, name)
 
 
-def ours(path: str) -> Callable[..., Any]:
-    """A function of this package, imported when it is first called.
+def own_function(module: ModuleType, name: str) -> FunctionType:
+    """The function that the module defines under this name, even if another library has put a wrapper in its place."""
 
-    A patch is applied in the middle of a library's import, which the function's own module may have started.
-    """
-    module, _, name = path.rpartition(".")
+    def is_own(candidate: object) -> TypeGuard[FunctionType]:
+        is_function = isinstance(candidate, FunctionType) and candidate.__globals__ is vars(module)
+        return is_function and getattr(candidate, "__qualname__", None) == name
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return getattr(import_module(f"trl_gqa_adapter.{module}"), name)(*args, **kwargs)
-
-    return call
-
-
-def around(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that looks like `original` and runs `wrapper(original, *args, **kwargs)`."""
-
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    return wrapped
-
-
-def wrap_attribute(owner: Any, name: str, wrapper: Callable[..., Any]) -> Edit:
-    original = require(owner, name)
-    if isinstance(vars(owner).get(name), classmethod):
-        return SetAttribute(owner, name, classmethod(around(original.__func__, wrapper)))
-    return SetAttribute(owner, name, around(original, wrapper))
-
-
-def wrap_everywhere(module: ModuleType, name: str, wrapper: Callable[..., Any]) -> Edit:
-    original = require(module, name)
-    return RebindEverywhere(original, around(original, wrapper))
+    if is_own(found := require(module, name)):
+        return found
+    for found in gc.get_referrers(vars(module)):  # a function refers to its module's namespace
+        if is_own(found):
+            return found
+    raise missing_seam(module.__name__.partition(".")[0], f"{module.__name__}.{name} of its own")

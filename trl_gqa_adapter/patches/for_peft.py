@@ -1,31 +1,37 @@
 """What is patched in peft, and why."""
 
 import dataclasses
+import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 import wrapt
 
+from trl_gqa_adapter import integrations as wrappers
 from trl_gqa_adapter.patches.edits import (
     Edit,
     Patch,
     SetAttribute,
     SetItem,
-    ours,
+    WrapAttribute,
+    WrapFunction,
+    own_function,
     require,
-    wrap_attribute,
-    wrap_everywhere,
 )
 
 
 def install_tuner(peft: ModuleType) -> Iterator[Edit]:
-    from trl_gqa_adapter.adapter.compat import tuner_registry  # this needs torch
+    from trl_gqa_adapter.compat import tuner_registry  # this needs torch
+
+    def build(stock: Any, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        return wrappers.peft_functions.build_tuner(stock, *args, **kwargs)
 
     # A proxy, so that PEFT still finds the stock class's own methods, which GPT-2 needs.
-    tuner = wrapt.FunctionWrapper(require(peft, "AdaptionPromptModel"), ours("adapter.tuner.build_tuner"))
+    tuner = wrapt.FunctionWrapper(require(peft, "AdaptionPromptModel"), build)
     yield SetItem(tuner_registry(), peft.PeftType.ADAPTION_PROMPT, tuner)
-    yield wrap_everywhere(peft, "inject_adapter_in_model", ours("adapter.tuner.inject_adapter_in_model"))
+    inject = own_function(require(peft, "mapping"), "inject_adapter_in_model")
+    yield WrapFunction(inject, lambda: wrappers.peft_functions.inject_adapter_in_model)
 
 
 def extend_config(peft: ModuleType) -> Iterator[Edit]:
@@ -36,29 +42,55 @@ def extend_config(peft: ModuleType) -> Iterator[Edit]:
     # The class is edited in place because the user's script may have imported it already.
     for name in ("__init__", "__repr__", "__eq__", "__dataclass_fields__", *added):
         yield SetAttribute(stock, name, vars(extended)[name])
-    yield SetAttribute(stock, "save_pretrained", ours("adapter.config_file.save_config"))
     mixin = require(peft.config, "PeftConfigMixin")
-    yield wrap_attribute(mixin, "from_json_file", ours("adapter.config_file.read_json"))
-    yield wrap_attribute(mixin, "from_pretrained", ours("adapter.config_file.load_config"))
+    yield WrapAttribute(mixin, "save_pretrained", lambda: wrappers.peft_config.save_pretrained)
+    yield WrapAttribute(mixin, "from_json_file", lambda: wrappers.peft_config.from_json_file)
+    yield WrapAttribute(mixin, "from_pretrained", lambda: wrappers.peft_config.from_pretrained)
 
 
 def translate_weights(peft: ModuleType) -> Iterator[Edit]:
-    yield wrap_everywhere(peft, "get_peft_model_state_dict", ours("adapter.weights.get_state_dict"))
-    yield wrap_everywhere(peft, "set_peft_model_state_dict", ours("adapter.weights.set_state_dict"))
+    module = require(peft.utils, "save_and_load")
+    yield WrapFunction(
+        own_function(module, "get_peft_model_state_dict"), lambda: wrappers.peft_functions.get_state_dict
+    )
+    yield WrapFunction(
+        own_function(module, "set_peft_model_state_dict"), lambda: wrappers.peft_functions.set_state_dict
+    )
 
 
 def check_before_loading(peft: ModuleType) -> Iterator[Edit]:
-    model = require(peft, "PeftModel")
-    yield wrap_attribute(model, "from_pretrained", ours("adapter.loading.checked_from_pretrained"))
-    yield wrap_attribute(model, "load_adapter", ours("adapter.loading.checked_load_adapter"))
+    model, auto = require(peft, "PeftModel"), require(peft.auto, "_BaseAutoPeftModel")
+    yield WrapAttribute(model, "from_pretrained", lambda: wrappers.peft_loading.from_pretrained)
+    yield WrapAttribute(model, "load_adapter", lambda: wrappers.peft_loading.load_adapter)
+    yield WrapAttribute(auto, "from_pretrained", lambda: wrappers.peft_loading.auto_from_pretrained)
+    yield WrapAttribute(peft.peft_model, "load_peft_weights", lambda: wrappers.peft_loading.load_weights)
 
 
 def manage_adapters(peft: ModuleType) -> Iterator[Edit]:
     model = require(peft, "PeftModel")
-    yield wrap_attribute(model, "add_adapter", ours("adapter.in_peft_model.add_adapter"))
-    yield wrap_attribute(model, "disable_adapter", ours("adapter.in_peft_model.disable_adapter"))
+    yield WrapAttribute(model, "add_adapter", lambda: wrappers.peft_model.add_adapter)
+    yield WrapAttribute(model, "disable_adapter", lambda: wrappers.peft_model.disable_adapter)
+    yield WrapAttribute(peft.peft_model, "_set_adapter", lambda: wrappers.peft_model.switch_wrappers)
     if not hasattr(model, "delete_adapter"):
-        yield SetAttribute(model, "delete_adapter", ours("adapter.in_peft_model.delete_adapter"))
+
+        def delete_adapter(self: object, *args: Any, **kwargs: Any) -> object:
+            return wrappers.peft_model.delete_adapter(self, *args, **kwargs)
+
+        yield SetAttribute(model, "delete_adapter", delete_adapter)
+
+
+def keep_stages_apart(peft: ModuleType) -> Iterator[Edit]:
+    from trl_gqa_adapter.compat import tuner_registry  # this needs torch
+
+    model = require(peft, "PeftModel")
+    for owner in (model, *filter(None, [getattr(peft, "PeftMixedModel", None)])):
+        yield WrapAttribute(owner, "__init__", lambda: wrappers.peft_model.init)
+    yield WrapAttribute(model, "save_pretrained", lambda: wrappers.peft_model.save_pretrained)
+    for tuner in dict.fromkeys(cls for each in tuner_registry().values() for cls in getattr(each, "__mro__", ())):
+        if "unload" in vars(tuner):
+            yield WrapAttribute(tuner, "unload", lambda: wrappers.peft_functions.unload)
+    plain = require(sys.modules["transformers"], "PreTrainedModel")  # only a user of peft can have stacked anything
+    yield WrapAttribute(plain, "save_pretrained", lambda: wrappers.transformers_adapters.save_pretrained)
 
 
 PATCHES = [
@@ -91,5 +123,11 @@ PATCHES = [
         "adding, disabling or deleting one adapter disturbs the others",
         ["peft"],
         manage_adapters,
+    ),
+    Patch(
+        "peft.stacking",
+        "an adapter over another one trains, switches and saves parts of it, and later loads without it",
+        ["peft"],
+        keep_stages_apart,
     ),
 ]

@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from types import ModuleType
 
-from trl_gqa_adapter.adapter.families import HOOK_SEAM_TYPES, MODELING_MODULES, modeling_module
-from trl_gqa_adapter.patches.edits import Edit, Patch, SetAttribute, ours, require, wrap_attribute
+from trl_gqa_adapter import integrations as wrappers
+from trl_gqa_adapter.models.families import HOOK_SEAM_TYPES, MODELING_MODULES, modeling_module
+from trl_gqa_adapter.patches.edits import Edit, Patch, SetAttribute, WrapAttribute, require
+
+LLAMA_LIKE_MODULES = list(map(modeling_module, HOOK_SEAM_TYPES))
 
 
 def route_attention(modeling: ModuleType) -> Iterator[Edit]:
-    from trl_gqa_adapter.adapter import dispatch_seam, hook_seam  # these need torch
+    from trl_gqa_adapter.attention import dispatch_seam, hook_seam  # these need torch
 
     if hasattr(modeling, "ALL_ATTENTION_FUNCTIONS"):
         functions = dispatch_seam.RoutedFunctions(modeling.ALL_ATTENTION_FUNCTIONS)
@@ -16,36 +19,50 @@ def route_attention(modeling: ModuleType) -> Iterator[Edit]:
         if hasattr(modeling, "eager_attention_forward"):
             eager = dispatch_seam.routed_eager(modeling.eager_attention_forward)
             yield SetAttribute(modeling, "eager_attention_forward", eager)
-    elif modeling.__name__ in map(modeling_module, HOOK_SEAM_TYPES):
+    elif modeling.__name__ in LLAMA_LIKE_MODULES:
         if hasattr(modeling, "eager_attention_forward"):  # written for dispatch, so the hook seam would not fit
             require(modeling, "ALL_ATTENTION_FUNCTIONS")
-        yield wrap_attribute(modeling, "apply_rotary_pos_emb", hook_seam.record_query)
+        yield WrapAttribute(modeling, "apply_rotary_pos_emb", lambda: hook_seam.record_query)
+
+
+def expose_plain_prompts(modeling: ModuleType) -> Iterator[Edit]:
+    for class_name, attention in list(vars(modeling).items()):
+        if class_name.endswith("Attention") and isinstance(attention, type):
+            for name in ("adaption_prompt", "adaption_gate"):
+                yield SetAttribute(attention, name, wrappers.transformers_attention.stock_attribute(name))
 
 
 def scope_generation(module: ModuleType) -> Iterator[Edit]:
-    mixin = require(module, "GenerationMixin")
-    yield wrap_attribute(mixin, "generate", ours("adapter.prompt_states.generate_with_cached_prompts"))
+    yield WrapAttribute(
+        require(module, "GenerationMixin"), "generate", lambda: wrappers.transformers_attention.generate
+    )
 
 
-def load_by_folder(module: ModuleType) -> Iterator[Edit]:
+def manage_adapters(module: ModuleType) -> Iterator[Edit]:
     mixin = require(module, "PeftAdapterMixin")
-    yield wrap_attribute(mixin, "load_adapter", ours("adapter.loading.load_into_transformers_model"))
+    yield WrapAttribute(mixin, "load_adapter", lambda: wrappers.transformers_adapters.load_adapter)
+    yield WrapAttribute(mixin, "add_adapter", lambda: wrappers.transformers_adapters.add_adapter)
+    yield WrapAttribute(mixin, "set_adapter", lambda: wrappers.transformers_adapters.set_adapter)
+    yield WrapAttribute(mixin, "enable_adapters", lambda: wrappers.transformers_adapters.enable_adapters)
+    yield WrapAttribute(mixin, "disable_adapters", lambda: wrappers.transformers_adapters.disable_adapters)
+    if hasattr(mixin, "delete_adapter"):
+        yield WrapAttribute(mixin, "delete_adapter", lambda: wrappers.transformers_adapters.delete_adapter)
 
 
-def keep_precision(module: ModuleType) -> Iterator[Edit]:
+def prepare_training(module: ModuleType) -> Iterator[Edit]:
     trainer = require(module, "Trainer")
-    yield wrap_attribute(trainer, "__init__", ours("adapter.in_trainer.init_in_full_precision"))
-    yield wrap_attribute(trainer, "train", ours("adapter.in_trainer.train_in_full_precision"))
+    yield WrapAttribute(trainer, "__init__", lambda: wrappers.trainer.init)
+    yield WrapAttribute(trainer, "train", lambda: wrappers.trainer.train)
 
 
 def restore_every_adapter(module: ModuleType) -> Iterator[Edit]:
     trainer = require(module, "Trainer")
-    yield wrap_attribute(trainer, "_load_from_checkpoint", ours("adapter.in_trainer.load_checkpoint"))
-    yield wrap_attribute(trainer, "_load_best_model", ours("adapter.in_trainer.load_best_model"))
+    yield WrapAttribute(trainer, "_load_from_checkpoint", lambda: wrappers.trainer.load_checkpoint)
+    yield WrapAttribute(trainer, "_load_best_model", lambda: wrappers.trainer.load_best_model)
 
 
 def replace_neftune(module: ModuleType) -> Iterator[Edit]:
-    yield wrap_attribute(require(module, "Trainer"), "train", ours("neftune.callback.train_with_callback"))
+    yield WrapAttribute(require(module, "Trainer"), "train", lambda: wrappers.trainer_neftune.train)
 
 
 PATCHES = [
@@ -56,6 +73,12 @@ PATCHES = [
         route_attention,
     ),
     Patch(
+        "transformers.prompt_attributes",
+        "scripts for stock PEFT read self_attn.adaption_prompt and self_attn.adaption_gate",
+        LLAMA_LIKE_MODULES,
+        expose_plain_prompts,
+    ),
+    Patch(
         "transformers.generate",
         "works out the prompt's keys and values once for each generation, not for each token",
         ["transformers.generation.utils"],
@@ -63,15 +86,15 @@ PATCHES = [
     ),
     Patch(
         "transformers.load_adapter",
-        "from_pretrained(adapter_folder) and pipeline() refuse adaption prompts",
+        "from_pretrained(adapter_folder) and pipeline() refuse adaption prompts, and switching leaves two methods on",
         ["transformers.integrations.peft"],
-        load_by_folder,
+        manage_adapters,
     ),
     Patch(
         "transformers.trainer_precision",
-        "TRL casts a quantized model's adapter to bf16, where most of a prompt never moves",
+        "TRL casts a quantized model's prompts to bf16, where they hardly move, and Trainer saves one method only",
         ["transformers.trainer"],
-        keep_precision,
+        prepare_training,
     ),
     Patch(
         "transformers.trainer_checkpoints",

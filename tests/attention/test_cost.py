@@ -1,0 +1,86 @@
+"""The adapter's cost, guarded by counts."""
+
+from collections import Counter
+from contextlib import contextmanager
+
+import pytest
+import torch
+from tiny import (
+    IDS,
+    generate,
+    gradients,
+    logits,
+    needs,
+    pretend_trained,
+    tiny_model,
+    tokens,
+    trained_adapter,
+)
+from torch.utils.flop_counter import FlopCounterMode
+
+
+@contextmanager
+def projection_calls(model):
+    """Counts calls by (projection, number of tokens)."""
+    calls = Counter()
+    for name, module in model.named_modules():
+        if name.endswith(("q_proj", "k_proj", "v_proj", "o_proj")):
+            module.register_forward_hook(lambda _, args, out, kind=name[-6]: calls.update([(kind, out.shape[1])]))
+    yield calls
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+def test_each_projection_runs_once_on_the_input(model_type):
+    model = trained_adapter(tiny_model(model_type))
+    with projection_calls(model) as calls:
+        logits(model)
+    assert calls == {**{(kind, 12): 3 for kind in "qkvo"}, ("k", 5): 2, ("v", 5): 2}
+
+
+def test_the_prompts_keys_are_made_once_for_each_generation(base):
+    model = trained_adapter(base)
+    with projection_calls(model) as calls:
+        generate(model)
+        assert calls["k", 5] == 2
+        after_an_edit = generate(pretend_trained(model))
+        assert calls["k", 5] == 4
+    stepwise = IDS
+    for _ in range(5):
+        stepwise = torch.cat(
+            [stepwise, logits(model, stepwise)[:, -1:].index_fill(-1, torch.tensor(2), -1e9).argmax(-1)], 1
+        )
+    assert torch.equal(after_an_edit, stepwise)
+    assert all(gradient.any() for gradient in gradients(model).values())
+
+
+@pytest.mark.parametrize("adapter_len", [10, 100])
+@pytest.mark.parametrize("length", [20, 200])
+def test_the_extra_flops_are_those_of_the_formula(base, adapter_len, length):
+    def flops(model):
+        with FlopCounterMode(display=False) as counter:
+            logits(model, tokens(1, length))
+        return counter.get_total_flops()
+
+    two_projections, scores_and_mix = 2 * adapter_len * 64 * 16, 2 * length * adapter_len * 64
+    extra = flops(trained_adapter(base, adapter_len=adapter_len, adapter_layers=1)) - flops(base)
+    assert extra == 2 * (two_projections + scores_and_mix)
+
+
+@needs("4.57", "an SDPA path that keeps the query's layout")
+def test_nothing_of_the_inputs_size_is_kept_for_the_backward_pass():
+    model, ids = trained_adapter(tiny_model(backend="sdpa")), tokens(2, 100)
+    model.enable_input_require_grads()
+
+    def large_tensors_kept():
+        kept = {}
+
+        def keep(tensor):
+            kept[tensor.untyped_storage().data_ptr()] = tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: None):
+            model(inputs_embeds=model.get_input_embeddings()(ids))
+        return sum(tensor.numel() >= ids.numel() * 64 for tensor in kept.values())
+
+    with model.disable_adapter():
+        floor = large_tensors_kept()
+    assert large_tensors_kept() == floor

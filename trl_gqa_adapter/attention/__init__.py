@@ -1,0 +1,1 @@
+"""The prompt's term, and the two seams that add it inside an attention layer."""

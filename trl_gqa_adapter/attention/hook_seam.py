@@ -1,0 +1,89 @@
+"""Adds the prompt's term in Llama-like layers that have no dispatch, as all are before transformers 4.48.
+
+The query is taken as it leaves the layer's own rotation, and the term is added to the input of o_proj.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from trl_gqa_adapter.attention.bypass import bypassed, check_reached_once
+from trl_gqa_adapter.attention.prompt_states import (
+    PromptStates,
+    active_prompt_states,
+    input_names,
+    project_keys,
+    prompts_of,
+)
+from trl_gqa_adapter.compat import named_arguments
+
+
+class CallInProgress(threading.local):
+    """This thread's call of an adapted layer. `attention` is None between two."""
+
+    def __init__(self) -> None:
+        self.begin(None, [])
+
+    def begin(self, attention: nn.Module | None, prompts: list[PromptStates]) -> None:
+        self.attention, self.prompts = attention, prompts
+        self.queries: list[Tensor] = []
+        self.times = 0
+
+
+_call = CallInProgress()
+
+
+class AddTerm:
+    """The hook before o_proj."""
+
+    def __init__(self, attention: nn.Module) -> None:
+        self.layer_class, self.prompts = type(attention).__name__, prompts_of(attention)
+
+    def __call__(self, projection: nn.Module, args: tuple[Any, ...]) -> Any:
+        if _call.attention is None and self.prompts.active_parts():
+            raise bypassed(self.layer_class, "ran without its hooks")
+        if _call.attention is None or projection is not _call.attention.o_proj:  # LoRA has since wrapped it
+            return None
+        check_reached_once(_call.attention, len(_call.queries))
+        _call.times += 1
+        output = args[0]
+        for prompt in _call.prompts:
+            output = prompt.add_to(output, _call.queries[0], None, None)
+        return output, *args[1:]
+
+
+def record_query(rotate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    rotated = rotate(*args, **kwargs)
+    if _call.attention is not None:
+        _call.queries.append(rotated[0])
+    return rotated
+
+
+class BeforeLayer:
+    def __init__(self, attention: nn.Module, handles: list[RemovableHandle]) -> None:
+        self.input_names, self.handles = input_names(attention), handles
+        self.hook_output_projection(attention)
+
+    def __call__(self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.hook_output_projection(attention)  # another adapter may have replaced it
+        prompts = active_prompt_states(attention, named_arguments(self.input_names, args, kwargs), project_keys)
+        _call.begin(attention if prompts else None, prompts)
+
+    def hook_output_projection(self, attention: Any) -> None:
+        if not any(isinstance(hook, AddTerm) for hook in attention.o_proj._forward_pre_hooks.values()):
+            self.handles.append(attention.o_proj.register_forward_pre_hook(AddTerm(attention)))
+
+
+def after_layer(attention: nn.Module, args: tuple[Any, ...], output: object) -> None:
+    had_prompts, times = _call.attention is not None, _call.times
+    _call.begin(None, [])
+    if had_prompts and output is not None:  # without an output, the layer's own error is on its way
+        check_reached_once(attention, times)
+
+
+def attach(attention: nn.Module, handles: list[RemovableHandle]) -> None:
+    handles.append(attention.register_forward_pre_hook(BeforeLayer(attention, handles), with_kwargs=True))
+    handles.append(attention.register_forward_hook(after_layer, always_call=True))

@@ -1,0 +1,1 @@
+"""The commands of `python -m trl_gqa_adapter`."""

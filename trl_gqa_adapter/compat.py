@@ -1,0 +1,65 @@
+"""Differences between releases of torch, transformers and peft. Each is found by a feature, never by a version."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from trl_gqa_adapter.errors import missing_seam
+
+# peft is imported inside the functions: the attention patch loads this module while peft may be halfway imported.
+
+is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+
+
+def named_arguments(names: Iterable[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's arguments by name, given the names of its leading parameters."""
+    return {**dict(zip(names, args)), **kwargs}  # noqa: B905 (torch.compile cannot trace `strict`)
+
+
+def parameter_names(function: Callable[..., object]) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
+
+
+def tuner_registry() -> MutableMapping[str, Any]:
+    from peft import peft_model
+
+    for name in ("PEFT_TYPE_TO_TUNER_MAPPING", "PEFT_TYPE_TO_MODEL_MAPPING"):
+        if hasattr(peft_model, name):
+            registry: MutableMapping[str, Any] = getattr(peft_model, name)
+            return registry
+    raise missing_seam("peft", "peft.peft_model.PEFT_TYPE_TO_TUNER_MAPPING")
+
+
+def stock_activates_new_prompts() -> bool:
+    """Before peft 0.21, adding or loading an adaption prompt also switches to it."""
+    from peft import AdaptionPromptModel
+
+    return not hasattr(AdaptionPromptModel, "_temporarily_active")
+
+
+def stock_ignores_inference_mode() -> bool:
+    """Before peft 0.22, this helper looks for the adapter's name in parameters that lack it, and freezes nothing."""
+    from peft.tuners.adaption_prompt import model
+
+    return hasattr(model, "_freeze_adapter")
+
+
+def clean_loading_report() -> object:
+    """What `PreTrainedModel.load_adapter` returns when all went well: a report from transformers 5 on."""
+    from transformers import modeling_utils
+
+    report = getattr(modeling_utils, "LoadStateDictInfo", None)
+    return None if report is None else report(**{name: set() for name in parameter_names(report)})
+
+
+def checkpointed_layer(owner: nn.Module, function: object) -> object:
+    """The layer that `owner._gradient_checkpointing_func` is about to run, or None if that cannot be told.
+
+    The owner is the layer itself from transformers 4.52 on. Before, it is the decoder, which passes `layer.__call__`.
+    """
+    if any(cls.__name__ == "GradientCheckpointingLayer" for cls in type(owner).__mro__):
+        return owner
+    return getattr(getattr(function, "func", function), "__self__", None)

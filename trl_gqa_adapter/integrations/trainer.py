@@ -1,0 +1,79 @@
+"""Wrappers of Trainer's methods. Every TRL trainer inherits them."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from peft import set_peft_model_state_dict
+
+from trl_gqa_adapter.compat import named_arguments
+from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.integrations.peft_loading import check_stacked_folder
+from trl_gqa_adapter.storage.tensor_file import has_tensor_file, read_tensors
+from trl_gqa_adapter.tuner.peft_tuner import tuner_of
+from trl_gqa_adapter.tuner.record import record_of, records_in
+from trl_gqa_adapter.tuner.stacking import check_training_can_be_saved
+
+
+def init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    original(trainer, *args, **kwargs)
+    _restore_full_precision(trainer)
+
+
+def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    model = _uncompiled(trainer)
+    if (record := record_of(model)) is not None:
+        check_training_can_be_saved(model, saves_prompts_alone=tuner_of(model) is not None)
+        if record.manager == "transformers" and len(record.active) > 1:
+            raise AdapterError(f"transformers can save only one active adapter, and {record.active} are active.")
+        _restore_full_precision(trainer)  # bf16_full_eval casts the model for good, and older TRL does after __init__
+    return original(trainer, *args, **kwargs)
+
+
+def load_checkpoint(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    checkpoint = named_arguments(["resume_from_checkpoint"], args, kwargs).get("resume_from_checkpoint")
+    if not _load_every_adapter(trainer, checkpoint):
+        original(trainer, *args, **kwargs)
+
+
+def load_best_model(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    if not _load_every_adapter(trainer, trainer.state.best_model_checkpoint):
+        original(trainer, *args, **kwargs)
+
+
+def _uncompiled(trainer: Any) -> Any:
+    return getattr(trainer.model, "_orig_mod", trainer.model)
+
+
+def _restore_full_precision(trainer: Any) -> None:
+    if not trainer.is_deepspeed_enabled:  # it keeps fp32 copies of its own, and ZeRO-3 wants one dtype throughout
+        adapters = (adapter for record in records_in(trainer.model) for adapter in record.adapters.values())
+        for part in (part for adapter in adapters for part in adapter.parts):
+            part.restore_full_precision()
+
+
+def _load_every_adapter(trainer: Any, checkpoint: str | None) -> bool:
+    """Load each adapter from its own folder. Returns whether the checkpoint was one for us to load."""
+    model = _uncompiled(trainer)
+    record = record_of(model)
+    if record is None or checkpoint is None or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        return False
+    if tuner_of(model) is not None:
+        folders = {name: Path(checkpoint, "" if name == "default" else name) for name in record.adapters}
+    elif record.manager == "transformers" and getattr(model, "_hf_peft_config_loaded", False):
+        folders = dict.fromkeys(record.active[:1], Path(checkpoint))  # it saves its active adapter alone
+    else:
+        return False
+    saved = {name: folder for name, folder in folders.items() if has_tensor_file(folder)}
+    if not saved.keys() >= set(record.active):
+        return False
+    for name, folder in saved.items():
+        check_stacked_folder(model, folder, {})
+        set_peft_model_state_dict(model, read_tensors(folder, {}), adapter_name=name)
+    if tuner_of(model) is not None:  # as Trainer does, add those that the checkpoint has and the model lacks
+        active = model.active_adapter
+        for folder in sorted(filter(has_tensor_file, Path(checkpoint).iterdir())):
+            if folder.name not in saved:
+                model.load_adapter(str(folder), folder.name, is_trainable=False)
+                model.set_adapter(active)
+    return True

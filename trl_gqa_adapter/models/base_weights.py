@@ -1,0 +1,79 @@
+"""Reads what a new adapter needs to know from the base model, however that is quantized, offloaded or partitioned."""
+
+import copy
+import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import peft
+import torch
+from torch import Tensor, nn
+
+INPUT_NORM_NAMES = ("input_layernorm", "operator_norm", "attention_layernorm", "attention_norm", "ln_1", "norm")
+
+
+def compute_dtype(model: nn.Module) -> torch.dtype:
+    """Read off the plain parameters: a quantized weight's dtype is that of its storage."""
+    plain = (p.dtype for p in model.parameters() if type(p) is nn.Parameter and p.is_floating_point())
+    return next(plain, torch.float32)
+
+
+def execution_device(module: nn.Module) -> torch.device:
+    """An offloaded weight sits on the meta device, and accelerate's hook knows where it will run."""
+    hooks = (getattr(part, "_hf_hook", None) for part in module.modules())
+    planned = [device for hook in hooks if (device := getattr(hook, "execution_device", None)) is not None]
+    present = [parameter.device for parameter in module.parameters() if not parameter.is_meta]
+    return torch.device(next(iter(planned + present), "cpu"))
+
+
+@torch.no_grad()
+def input_unit(layer: nn.Module, width: int) -> float:
+    """The power of two nearest to the size of what the layer's input norm puts out, or 1 if that is unknown."""
+    norm: Any = next((getattr(layer, name) for name in INPUT_NORM_NAMES if hasattr(layer, name)), None)
+    norm = getattr(norm, "original_module", norm)  # not an adapter's trained copy of it
+    weight = getattr(norm, "weight", None)
+    if weight is None or (weight.is_meta and not hasattr(norm, "_hf_hook")):
+        return 1.0
+    signs = torch.ones(1, 1, width, dtype=weight.dtype, device=execution_device(norm))
+    signs[..., ::2] = -1  # zero mean and unit size, so that the norm's gain alone decides the output
+    with _gathered(norm):
+        size = norm(signs).float().square().mean().sqrt().item()
+    return 2.0 ** round(math.log2(size)) if 0 < size < math.inf else 1.0
+
+
+@torch.no_grad()
+def projection_matrix(attention: nn.Module, name: str) -> Tensor | None:
+    """A copy of this projection's weight, or None if the layer has none of its own or it cannot be read."""
+    projection = getattr(attention, name, None)
+    if projection is None or not isinstance(getattr(projection, "weight", None), Tensor) or projection.weight.is_meta:
+        return None
+    with _gathered(projection):
+        matrix = _dequantized(getattr(projection, "base_layer", projection))
+        shape = (getattr(projection, "out_features", None), getattr(projection, "in_features", None))
+        return matrix.to(torch.float32, copy=True) if matrix is not None and matrix.shape == shape else None
+
+
+def _dequantized(projection: Any) -> Tensor | None:
+    weight = projection.weight
+    state = getattr(weight, "quant_state", None)
+    # bitsandbytes quantizes a weight when it reaches its device, so one of its classes can still hold plain floats.
+    if state is None and weight.is_floating_point():
+        return weight if type(weight).__name__ in ("Parameter", "Params4bit", "Int8Params") else None
+    dequantize = getattr(getattr(peft.utils, "integrations", None), "dequantize_bnb_weight", None)  # from peft 0.10
+    is_rearranged = getattr(state, "packing_format_for_cpu", False)  # by inference on some CPUs
+    if dequantize is None or is_rearranged or type(weight).__name__ not in ("Params4bit", "Int8Params"):
+        return None
+    if state is not None:  # when loading for FSDP, the packed values wait on the CPU and their state on the GPU
+        weight = copy.copy(weight)
+        weight.data = weight.data.to(getattr(state, "absmax", weight).device)
+    matrix: Tensor = dequantize(weight, getattr(projection, "state", None))
+    return matrix
+
+
+def _gathered(module: nn.Module) -> AbstractContextManager[object]:
+    """Undoes ZeRO-3's partitioning for a moment. PEFT's helper for this is missing from the two oldest rows."""
+    if not any(hasattr(parameter, "ds_id") for parameter in module.parameters()):
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(list(module.parameters()))

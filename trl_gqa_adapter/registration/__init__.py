@@ -1,0 +1,1 @@
+"""Adding a model type at run time, after a self-check."""

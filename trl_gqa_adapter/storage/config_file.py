@@ -1,0 +1,143 @@
+"""Our block in adapter_config.json. A PEFT release either opens the file whole, or fails to."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.tuner.config import (
+    OWN_CONFIGS,
+    AdaptionPromptConfig,
+    OwnConfig,
+    PeftConfig,
+    has_extra_modules,
+    is_prompt_config,
+)
+from trl_gqa_adapter.tuner.lower_adapters import LowerAdapter
+
+Fields = dict[str, Any]
+
+PROMPT_TYPE = "ADAPTION_PROMPT"
+# Older releases raise on a key that they do not know, so ours go under auto_mapping, which all let through.
+OUR_KEY = "trl_gqa_adapter"
+# No module or method has this name, so stock PEFT raises where it would otherwise load a part of the adapter.
+NOT_FOR_STOCK = "needs trl_gqa_adapter"
+# Lets a resumed run see that it must read the config, which PEFT does not do for an adapter that it has already.
+STACKED_NOTE = "adapter_below.txt"
+
+
+def _field_names(config_class: type[Any]) -> list[str]:
+    return [field.name for field in dataclasses.fields(config_class)]
+
+
+def _own_fields(config_class: type[OwnConfig]) -> list[str]:
+    return [name for name in _field_names(config_class) if name not in _field_names(OwnConfig)]
+
+
+EXTRA_FIELDS = ("modules_to_save", "trainable_token_indices")
+BLOCK_KEYS = {"format", "peft_type", "below", "target_modules", *EXTRA_FIELDS, *(cls.saved_as for cls in OWN_CONFIGS)}
+
+
+def involves_prompts(config: object) -> bool:
+    return is_prompt_config(config) or bool(_block(getattr(config, "auto_mapping", None)))
+
+
+def recorded_below(config: PeftConfig) -> list[LowerAdapter]:
+    return [LowerAdapter(**lower) for lower in _block(getattr(config, "auto_mapping", None)).get("below", ())]
+
+
+@contextmanager
+def recording_below(config: PeftConfig, below: list[LowerAdapter]) -> Iterator[None]:
+    """Only for a save: the config is the user's, and may go on to serve a model with nothing below."""
+    before = config.auto_mapping
+    if below:
+        config.auto_mapping = {**(before or {}), OUR_KEY: {"below": list(map(dataclasses.asdict, below))}}
+    try:
+        yield
+    finally:
+        config.auto_mapping = before
+
+
+def has_stacked_note(folder: str | Path) -> bool:
+    return Path(folder, STACKED_NOTE).is_file()
+
+
+def write_stacked_note(folder: Path, config: PeftConfig) -> None:
+    note = folder / STACKED_NOTE
+    note.unlink(missing_ok=True)
+    if below := recorded_below(config):
+        lines = (f"This adapter needs trl_gqa_adapter, and loads only over {lower}.\n" for lower in below)
+        note.write_text("".join(lines), encoding="utf-8")
+
+
+def to_saved(fields: Fields, config: PeftConfig) -> Fields:
+    """Turn what PEFT would save for this config into what we save."""
+    fields, block = dict(fields), {}
+    if is_prompt_config(config):
+        block = {name: value for name in EXTRA_FIELDS if (value := fields.pop(name, None))}
+        if isinstance(config, OwnConfig):
+            block[config.saved_as] = {name: fields.pop(name) for name in _own_fields(type(config))}
+        if has_extra_modules(config) or (isinstance(config, OwnConfig) and not config.stock_peft_can_load()):
+            block["target_modules"], fields["target_modules"] = config.target_modules, NOT_FOR_STOCK
+    if below := recorded_below(config):
+        block |= {"below": list(map(dataclasses.asdict, below)), "peft_type": fields["peft_type"]}
+        fields["peft_type"] = NOT_FOR_STOCK
+    if block:
+        block["format"] = 2 if "peft_type" in block else 1
+        fields["auto_mapping"] = {**(fields.get("auto_mapping") or {}), OUR_KEY: block}
+    return fields
+
+
+def from_saved(fields: Fields) -> Fields:
+    """Check a file's fields, and turn them into ones that the installed PEFT can build a config from."""
+    block = _checked_block(fields)
+    restored: Fields = {name: block[name] for name in ("peft_type", "target_modules") if name in block}
+    fields = {**fields, **restored}
+    if fields.get("peft_type") != PROMPT_TYPE:
+        return fields
+    known = _field_names(AdaptionPromptConfig)
+    if unknown := fields.keys() - {*known, "peft_version"}:  # as PEFT does from 0.15. Earlier releases would raise.
+        warnings.warn(f"Ignoring {sorted(unknown)} in adapter_config.json. A later peft may use them.", stacklevel=2)
+    return {name: value for name, value in fields.items() if name in known}
+
+
+def with_block_applied(config: PeftConfig) -> PeftConfig:
+    """The config that was saved, given the one that PEFT built. Of the block, only `below` stays in it."""
+    block = _block(config.auto_mapping)
+    if not block:
+        return config
+    kept = {OUR_KEY: {"below": block["below"]}} if "below" in block else {}
+    config.auto_mapping = {**{k: v for k, v in (config.auto_mapping or {}).items() if k != OUR_KEY}, **kept} or None
+    if not is_prompt_config(config):
+        return config
+    fields = dataclasses.asdict(config) | {name: block[name] for name in EXTRA_FIELDS if name in block}
+    own = next((cls for cls in OWN_CONFIGS if cls.saved_as in block), None)
+    return AdaptionPromptConfig(**fields) if own is None else own(**fields, **block[own.saved_as])
+
+
+def _block(auto_mapping: object) -> Fields:
+    block: Fields = auto_mapping.get(OUR_KEY, {}) if isinstance(auto_mapping, dict) else {}
+    return block
+
+
+def _checked_block(fields: Fields) -> Fields:
+    block, where = _block(fields.get("auto_mapping")), f"auto_mapping.{OUR_KEY} in adapter_config.json"
+    if not isinstance(block, dict):
+        raise AdapterError(f"The block {where} is corrupt: it is {block!r}.")
+    if any(fields.get(name) == NOT_FOR_STOCK and name not in block for name in ("peft_type", "target_modules")):
+        raise AdapterError(f"The block {where} has been lost, and the adapter cannot be loaded without it.")
+    if not block:
+        return block
+    if (version := block.get("format")) not in (1, 2):
+        raise AdapterError(f"This adapter has format {version!r}, and we read 1 and 2. Upgrade trl_gqa_adapter.")
+    if unknown := block.keys() - BLOCK_KEYS:
+        raise AdapterError(f"The block {where} has unknown keys, {sorted(unknown)}. Upgrade trl_gqa_adapter.")
+    entries = [(cls.saved_as, block[cls.saved_as], _own_fields(cls)) for cls in OWN_CONFIGS if cls.saved_as in block]
+    entries += [("below", lower, _field_names(LowerAdapter)) for lower in block.get("below") or ()]
+    for key, entry, names in entries:
+        if wrong := set(names) ^ set(entry if isinstance(entry, dict) else ()):
+            raise AdapterError(f"{key} of the block {where} has lost or unknown keys, {sorted(wrong)}.")
+    return block

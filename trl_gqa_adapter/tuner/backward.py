@@ -1,0 +1,135 @@
+"""Keeps the backward pass out of the frozen layers below the lowest one that trains.
+
+Gradient checkpointing makes the embeddings' output require a gradient, which normally nobody reads. Detaching the
+first layer's input then lets autograd start at the first layer that trains. It is done only in a pass where it can
+lose nothing. A gradient could be wanted through the backbone's arguments or outputs, through a tensor that a module
+holds, or by code that sees a tensor on its way, and `BeforeBackbone` rules out each.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as global_hooks
+from torch.utils.hooks import RemovableHandle
+
+from trl_gqa_adapter.compat import checkpointed_layer, is_compiling
+from trl_gqa_adapter.models.decoder import Decoder
+
+CHECKPOINT = "_gradient_checkpointing_func"
+# Their forwards and forward hooks compute, move or count tensors, and never read an activation's gradient.
+KNOWN_LIBRARIES = {"torch", "transformers", "peft", "trl", "accelerate", "trl_gqa_adapter"}
+KNOWN_LIBRARIES |= {"bitsandbytes", "deepspeed", "kernels", "liger_kernel"}
+OUTPUTS_OF_LOWER_LAYERS = ("output_hidden_states", "output_attentions")
+
+_thread = threading.local()  # its `may_detach` goes from the backbone's hook to the first layer's
+
+
+class BeforeBackbone:
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder = decoder
+        self.libraries = KNOWN_LIBRARIES | {decoder.modeling_module.__name__.partition(".")[0]}
+
+    def __call__(self, backbone: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if is_compiling() or not torch.is_grad_enabled():
+            return
+        for module in (self.decoder.owner, *self.decoder.layers):  # checkpointing can be turned on at any time
+            if CHECKPOINT in vars(module) and not isinstance(getattr(module, CHECKPOINT), Checkpoint):
+                setattr(module, CHECKPOINT, Checkpoint(module, getattr(module, CHECKPOINT)))
+        _thread.may_detach = self._can_lose_nothing(backbone, args, kwargs)
+
+    def _can_lose_nothing(self, backbone: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if _any_requires_grad([*args, *kwargs.values()]):
+            return False
+        if any(kwargs.get(name) or getattr(self.decoder.config, name, False) for name in OUTPUTS_OF_LOWER_LAYERS):
+            return False
+        if global_hooks._global_backward_hooks or global_hooks._global_backward_pre_hooks:
+            return False
+        everywhere = (*global_hooks._global_forward_pre_hooks.values(), *global_hooks._global_forward_hooks.values())
+        if not all(map(self._is_known, everywhere)):
+            return False
+        for module in self._outside_the_layers(backbone):
+            held = (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
+            if _any_requires_grad(held) or self._is_watched(module):
+                return False
+        for layer in self.decoder.layers:
+            if any(map(self._is_watched, layer.modules())):
+                return False
+            if _trains(layer):
+                break
+        return True
+
+    def _outside_the_layers(self, module: nn.Module) -> Iterator[nn.Module]:
+        if module is not self.decoder.layers:
+            yield module
+            for child in module.children():
+                yield from self._outside_the_layers(child)
+
+    def _is_watched(self, module: nn.Module) -> bool:
+        """Whether code runs here that may need the module's input to require a gradient."""
+        if module._backward_hooks or module._backward_pre_hooks:
+            return True
+        if getattr(vars(module).get("checkpoint_impl"), "name", None) == "REENTRANT":  # torch's checkpoint wrapper
+            return True
+        code = (module.forward, *module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        return not all(map(self._is_known, code))
+
+    def _is_known(self, code: Any) -> bool:
+        """Judged by where each level of a callable was written. `__module__` would not do: wrappers copy it."""
+        if isinstance(code, partial):
+            parts = (code.func, getattr(code, "__wrapped__", code.func))  # accelerate's forward keeps the old one here
+            return all(map(self._is_known, parts))
+        home: str = code.__globals__.get("__name__", "") if hasattr(code, "__globals__") else type(code).__module__
+        inner = getattr(code, "__wrapped__", None)
+        return home.partition(".")[0] in self.libraries and (inner is None or self._is_known(inner))
+
+
+def _any_requires_grad(values: Iterable[object]) -> bool:
+    return any(isinstance(value, Tensor) and value.requires_grad for value in values)
+
+
+def _trains(layer: object) -> bool:
+    return not isinstance(layer, nn.Module) or _any_requires_grad(layer.parameters())
+
+
+class Checkpoint:
+    """Stands in for transformers' checkpoint function, the one place that is outside a layer's checkpoint."""
+
+    def __init__(self, owner: nn.Module, checkpoint: Callable[..., Any]) -> None:
+        self.owner, self.checkpoint = owner, checkpoint
+        self.is_reentrant = getattr(checkpoint, "keywords", {}).get("use_reentrant") is not False
+
+    def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        layer = checkpointed_layer(self.owner, function)
+        args = detach_input(layer, args)
+        if args and isinstance(args[0], Tensor) and not args[0].requires_grad and torch.is_grad_enabled():
+            if not _trains(layer):
+                return function(*args, **kwargs)
+            if self.is_reentrant:  # which looks only at the inputs to see whether there is a backward pass
+                args = (args[0].detach().requires_grad_(), *args[1:])
+        return self.checkpoint(function, *args, **kwargs)
+
+
+def detach_input(layer: object, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not getattr(_thread, "may_detach", False):
+        return args
+    _thread.may_detach = False
+    if not args or not isinstance(args[0], Tensor) or not torch.is_grad_enabled() or _trains(layer):
+        return args
+    return (args[0].detach(), *args[1:])
+
+
+def attach(decoder: Decoder) -> list[RemovableHandle]:
+    return [
+        decoder.backbone.register_forward_pre_hook(BeforeBackbone(decoder), with_kwargs=True),
+        decoder.layers[0].register_forward_pre_hook(detach_input),
+    ]
+
+
+def restore_checkpoint_functions(decoder: Decoder) -> None:
+    for module in decoder.owner.modules():
+        if isinstance(checkpoint := vars(module).get(CHECKPOINT), Checkpoint):
+            setattr(module, CHECKPOINT, checkpoint.checkpoint)

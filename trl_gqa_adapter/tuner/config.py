@@ -1,0 +1,167 @@
+"""The configs. Each of ours says which parts it adds, so other code needs to tell only ours from PEFT's plain one."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeGuard
+
+import torch
+
+from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.models.decoder import Decoder
+from trl_gqa_adapter.patch_state import require_patches
+from trl_gqa_adapter.tuner.part import PartPlan
+from trl_gqa_adapter.tuner.prompt import PromptPlan, PromptSteps
+
+if TYPE_CHECKING:
+
+    @dataclass
+    class PeftConfig:
+        """The fields that every supported release has. mypy cannot read them from peft, whose types vary."""
+
+        task_type: str | None = None
+        peft_type: str | None = None
+        auto_mapping: dict[str, Any] | None = None
+        base_model_name_or_path: str | None = None
+        inference_mode: bool = False
+
+        def __post_init__(self) -> None: ...
+
+    @dataclass
+    class AdaptionPromptConfig(PeftConfig):
+        """With the two fields that `patches.for_peft` adds."""
+
+        target_modules: str | None = None
+        adapter_len: int | None = None
+        adapter_layers: int | None = None
+        modules_to_save: list[str] | None = None
+        trainable_token_indices: list[int] | dict[str, list[int]] | None = None
+
+else:
+    from peft import AdaptionPromptConfig, PeftConfig
+
+FP32 = torch.finfo(torch.float32)
+SPARED_LOWEST_LAYERS = 2
+FALLBACK_CONTEXT_LENGTH = 2**16
+CLASSIFIER_NAMES = ["classifier", "pre_classifier", "score"]
+HEAD_NAMES = {"SEQ_CLS": CLASSIFIER_NAMES, "TOKEN_CLS": CLASSIFIER_NAMES, "QUESTION_ANS": ["qa_outputs"]}
+
+
+@dataclass
+class OwnConfig(AdaptionPromptConfig):
+    """A config that only this package can train. It behaves as a LoraConfig does, not as stock PEFT's prompts."""
+
+    saved_as: ClassVar[str]  # the key of its own fields in adapter_config.json
+
+    modules_to_save: list[str] | None = None
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_fields()
+
+    def check_fields(self) -> None:
+        raise NotImplementedError
+
+    def plan_parts(self, decoder: Decoder) -> list[PartPlan]:
+        """Fill in the defaults that depend on the model, and list the parts."""
+        raise NotImplementedError
+
+    def stock_peft_can_load(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def is_prompt_learning(self) -> bool:
+        # PEFT reads this before it builds a tuner. The stock tuner would ignore our fields without a word.
+        require_patches(f"use a {type(self).__name__}")
+        return False
+
+
+@dataclass
+class LlamaAdapterConfig(OwnConfig):
+    """An adaption prompt that trains at LoRA's learning rates.
+
+    The optimizer sees the prompt and the gate divided by their scales, so each step moves them that much further.
+    The prompt's scale and spread are in units of the layer's own input, which lets them carry over between models.
+
+    Args:
+        adapter_len: Prompt tokens in each layer.
+        adapter_layers: How many of the top layers get a prompt. By default, all but the lowest two.
+        modules_to_save, trainable_token_indices: As in LoraConfig.
+        gate: "scalar" for one gate in each layer, or "per_head" for the paper's, which stock PEFT cannot load.
+        prompt_std: The standard deviation of the random draw that a new prompt is made from.
+        prompt_scale: How much further a step moves the prompt. A power of two, so that saving is exact.
+        gate_scale: The same for the gate.
+    """
+
+    saved_as: ClassVar[str] = "llama_adapter"
+
+    adapter_len: int = 10
+    adapter_layers: int | None = None
+    gate: Literal["scalar", "per_head"] = "scalar"
+    prompt_std: float = 0.25
+    prompt_scale: float = 32.0
+    gate_scale: float = 8.0
+
+    def check_fields(self) -> None:
+        if self.gate not in ("scalar", "per_head"):
+            raise AdapterError(f'gate must be "scalar" or "per_head", not {self.gate!r}.')
+        _check_size("prompt_std", self.prompt_std)
+        _check_scale("prompt_scale", self.prompt_scale)
+        _check_scale("gate_scale", self.gate_scale)
+
+    def plan_parts(self, decoder: Decoder) -> list[PartPlan]:
+        if self.adapter_layers is None:
+            self.adapter_layers = sum(index >= SPARED_LOWEST_LAYERS for index in decoder.attentions) or 1
+        steps = PromptSteps(self.prompt_std, self.prompt_scale, self.gate_scale)
+        return plan_prompts(self, decoder, self.gate == "per_head", steps)
+
+    def stock_peft_can_load(self) -> bool:
+        return self.gate == "scalar"
+
+
+OWN_CONFIGS: tuple[type[OwnConfig], ...] = (LlamaAdapterConfig,)
+
+
+def is_prompt_config(config: object) -> TypeGuard[AdaptionPromptConfig]:
+    return isinstance(config, AdaptionPromptConfig)
+
+
+def plan_prompts(
+    config: AdaptionPromptConfig, decoder: Decoder, has_gate_per_head: bool = False, steps: PromptSteps | None = None
+) -> list[PartPlan]:
+    context = getattr(decoder.config, "max_position_embeddings", None) or FALLBACK_CONTEXT_LENGTH
+    depth = len(decoder.attentions)
+    config.adapter_layers = _count("adapter_layers", config.adapter_layers, depth, "its softmax-attention layers")
+    config.adapter_len = _count("adapter_len", config.adapter_len, context, "its context length")
+    return [
+        PromptPlan(decoder, index, attention, decoder.attention_name, config.adapter_len, has_gate_per_head, steps)
+        for index, attention in list(decoder.attentions.items())[-config.adapter_layers :]
+    ]
+
+
+def head_names(config: AdaptionPromptConfig) -> list[str]:
+    """The output heads that PEFT trains and saves for this task type."""
+    return HEAD_NAMES.get(getattr(config.task_type, "value", config.task_type) or "", [])
+
+
+def has_extra_modules(config: AdaptionPromptConfig) -> bool:
+    """Whether the adapter trains anything besides its parts and its task's head."""
+    return bool(config.trainable_token_indices or set(config.modules_to_save or ()) - set(head_names(config)))
+
+
+def _count(field: str, value: object, limit: int, what: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= limit:
+        raise AdapterError(f"{field} must be a whole number from 1 to {limit} for this model ({what}), not {value!r}.")
+    return int(value)
+
+
+def _check_size(field: str, value: object) -> None:
+    if not isinstance(value, (int, float)) or not FP32.tiny <= value <= FP32.max:
+        raise AdapterError(f"{field} must be a positive number that fits in fp32, not {value!r}.")
+
+
+def _check_scale(field: str, value: float) -> None:
+    _check_size(field, value)
+    if math.frexp(value)[0] != 0.5:
+        raise AdapterError(f"{field} must be a power of two, so that saving is exact, not {value!r}.")

@@ -1,0 +1,97 @@
+"""The module that holds one host's parts. It hangs on the host as `adaption`, so base weights keep their paths."""
+
+from typing import TYPE_CHECKING, Any, NoReturn, cast
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.patch_state import require_patches
+from trl_gqa_adapter.tuner.part import Part, PartPlan
+
+if TYPE_CHECKING:
+
+    class BaseTunerLayer:
+        """Empty, so that mypy finds only the attributes that are defined here."""
+
+else:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+CANNOT_MERGE = (
+    "An adaption prompt cannot be merged into the base weights: it is a second softmax over keys of its own, which no "
+    "change to a projection reproduces. Keep the adapter beside the base with save_pretrained(), or drop it with "
+    "unload()."
+)
+
+
+class AdaptionLayer(nn.Module):
+    """PEFT takes this class for a piece of the base. A layer has it while another method is stacked on top."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.adapters = nn.ModuleDict()
+        self.handles: list[RemovableHandle] = []  # of every hook that serves this layer
+        self._active_adapter: list[str] = []
+        self._disable_adapters = False
+
+    def active_parts(self) -> list[Part]:
+        names = () if self._disable_adapters else self._active_adapter
+        return [cast(Part, self.adapters[name]) for name in names if name in self.adapters]
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        require_patches("save an adaption prompt")  # stock PEFT would write keys that nothing loads
+        super()._save_to_state_dict(*args, **kwargs)
+
+
+class SwitchableLayer(AdaptionLayer, BaseTunerLayer):
+    """A `BaseTunerLayer`, so that PEFT's status calls and transformers' adapter methods find it as they find LoRA."""
+
+    adapter_layer_names = ("adapters",)
+
+    def set_adapter(self, adapter_names: str | list[str], inference_mode: bool = False) -> None:
+        self._active_adapter = as_names(adapter_names)
+        for name, part in self.adapters.items():
+            part.requires_grad_(name in self._active_adapter and not inference_mode)
+
+    def enable_adapters(self, enabled: bool) -> None:
+        self._disable_adapters = not enabled
+
+    def merge(self, *args: object, **kwargs: object) -> NoReturn:
+        raise AdapterError(CANNOT_MERGE)
+
+    def get_base_layer(self) -> NoReturn:
+        raise AttributeError("An AdaptionLayer wraps no layer.")  # so that hasattr(layer, "weight") is False
+
+    def _move_adapter_to_device_of_base_layer(self, *args: object, **kwargs: object) -> None:
+        """PEFT calls this after loading onto the meta device, where our parameters never are."""
+
+
+def as_names(names: str | list[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def attach_layer(plan: PartPlan) -> AdaptionLayer:
+    layer = plan.host.adaption = SwitchableLayer().train(plan.host.training)
+    plan.attach(layer.handles)
+    layer.handles.append(plan.host._register_load_state_dict_pre_hook(accept_saved_keys, with_module=True))
+    return layer
+
+
+def detach_layer(host: nn.Module, layer: AdaptionLayer) -> None:
+    for handle in layer.handles:
+        handle.remove()
+    del host.adaption
+
+
+def accept_saved_keys(host: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Let `model.load_state_dict(adapter_file)` reach the active adapter, as it does with stock PEFT."""
+    layer = cast(AdaptionLayer, host.adaption)
+    parts = {name: cast(Part, part) for name, part in layer.adapters.items()}
+    for tensor_name in {name for part in parts.values() for name in part.tensor_names}:
+        if (key := prefix + tensor_name) in state_dict:
+            require_patches("load an adaption prompt")
+            active = [name for name in layer._active_adapter if name in parts]
+            if len(active) != 1:
+                raise AdapterError(f"{key} could belong to any of {list(parts)}. Use load_adapter().")
+            value = parts[active[0]].unscaled(tensor_name, state_dict.pop(key))
+            state_dict[f"{prefix}adaption.adapters.{active[0]}.{tensor_name}"] = value

@@ -1,0 +1,99 @@
+"""What every kind of adapter part has in common. A new kind is one file with a `Part` and a `PartPlan`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from trl_gqa_adapter.models.base_weights import compute_dtype, execution_device
+from trl_gqa_adapter.models.decoder import Decoder
+
+
+class Part(nn.Module):
+    """One adapter's tensors at one place in the model, each held divided by its scale, which is a power of two.
+
+    It is a module with a `forward` because offloading and ZeRO-3 fetch a module's parameters only when it is called.
+    """
+
+    scales: Tensor
+
+    def __init__(self, values: Mapping[str, Tensor], scales: Mapping[str, float]) -> None:
+        super().__init__()
+        self.tensor_names = tuple(values)
+        for name, value in values.items():
+            # Set directly: under init_empty_weights, register_parameter would send these few values to the meta device.
+            self._parameters[name] = nn.Parameter(value / scales[name], requires_grad=False)
+        # A buffer, so that ranks which load no base weights get the first rank's scales along with those weights.
+        self.register_buffer("scales", next(iter(values.values())).new_tensor([scales[name] for name in values]))
+        self.wants_full_precision = True
+        self._before_cast: dict[str, Tensor] = {}
+        self._remember_full_precision()
+
+    def forward(self) -> list[Tensor]:
+        """The true values, in the order of `tensor_names`."""
+        scales = self.scales.clone()  # DDP rewrites buffers in place, between two forward passes too
+        return [getattr(self, name) * scales[index] for index, name in enumerate(self.tensor_names)]
+
+    def scale(self, name: str) -> float:
+        return float(self.scales[self.tensor_names.index(name)])
+
+    def unscaled(self, name: str, value: Tensor) -> Tensor:
+        """What to hold for this true value."""
+        return value.to(torch.promote_types(value.dtype, torch.float32)) / self.scale(name)
+
+    def lower_precision(self, dtype: torch.dtype) -> None:
+        self.wants_full_precision = False
+        self.to(dtype)
+
+    def restore_full_precision(self) -> None:
+        """Undo a cast to 16 bits, the rounding included if the values have not changed since."""
+        for name, parameter in self.named_parameters():
+            if self.wants_full_precision and parameter.element_size() < 4 and not parameter.is_meta:
+                exact = self._before_cast[name].to(parameter.device)
+                unchanged = torch.equal(exact.to(parameter.dtype), parameter)
+                parameter.data = exact if unchanged else parameter.data.float()
+                parameter.grad = None
+        self._remember_full_precision()
+
+    def _remember_full_precision(self) -> None:
+        # These share the parameters' storage, so they follow training at no cost and outlive `p.data = p.data.to(...)`.
+        for name, parameter in self.named_parameters():
+            if parameter.element_size() >= 4 and not parameter.is_meta:
+                self._before_cast[name] = parameter.data
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> "Part":
+        self._remember_full_precision()
+        super()._apply(fn, *args, **kwargs)
+        self._remember_full_precision()
+        return self
+
+
+@dataclass
+class PartPlan(ABC):
+    """A part before it is made: enough to check a file against it while the model is still unchanged."""
+
+    decoder: Decoder
+    index: int  # of the decoder layer
+    host: nn.Module  # the module that the part hangs on
+    path: str  # of the host, within its layer
+
+    @abstractmethod
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """By the name that each tensor is saved under."""
+
+    @abstractmethod
+    def build(self, will_be_overwritten: bool) -> Part:
+        """A part that leaves the model's output unchanged. One that a file will fill may skip a costly start."""
+
+    @abstractmethod
+    def attach(self, handles: list[RemovableHandle]) -> None:
+        """Hook the host so that its active parts apply, and add each hook's handle to `handles`."""
+
+    def zeros(self) -> dict[str, Tensor]:
+        dtype = torch.promote_types(compute_dtype(self.decoder.owner), torch.float32)
+        device = execution_device(self.host)
+        return {name: torch.zeros(shape, dtype=dtype, device=device) for name, shape in self.shapes().items()}

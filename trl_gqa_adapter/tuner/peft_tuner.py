@@ -1,0 +1,170 @@
+"""The tuner that a PeftModel gets for ADAPTION_PROMPT: one class of our own for every PEFT release."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from peft.tuners.tuners_utils import BaseTuner
+from torch import nn
+
+from trl_gqa_adapter.compat import stock_ignores_inference_mode
+from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.models.base_weights import compute_dtype
+from trl_gqa_adapter.tuner import extra_modules
+from trl_gqa_adapter.tuner.config import AdaptionPromptConfig
+from trl_gqa_adapter.tuner.layer import CANNOT_MERGE, as_names
+from trl_gqa_adapter.tuner.plan import Plan, make_plan
+from trl_gqa_adapter.tuner.record import Record, check_name, record_of
+from trl_gqa_adapter.tuner.stacking import new_record
+
+# True while PEFT builds an adapter only to overwrite it from a file.
+is_loading = ContextVar("is_loading", default=False)
+
+
+class AdaptionPromptTuner(nn.Module):
+    """Where PeftModel makes an adapter's wrappers itself, `integrations.peft_model` adds them to the record."""
+
+    def __init__(self, model: nn.Module, config: AdaptionPromptConfig, adapter_name: str) -> None:
+        super().__init__()
+        check_has_no_prompts(model)
+        check_name(adapter_name, [])
+        plan = make_plan(model, config)
+        parts = plan.build_parts(is_loading.get())
+        self.model = model
+        self.peft_config = {adapter_name: plan.config}
+        self.active_adapter: str | list[str] = adapter_name
+        self._record = new_record(model, plan.decoder, "peft")
+        self._record.add(adapter_name, plan, parts)
+        self._record.switch([adapter_name], enabled=True)
+        with self._record.removed_on_failure(model), self._record.claiming_wrappers(model, adapter_name):
+            extra_modules.wrap(model, plan.config, adapter_name)
+        # Stock PEFT takes an inactive prompt out of the model, and later puts it back with its flags as they were.
+        self._flags_while_inactive: dict[str, list[bool]] = {}
+        self.set_trainable(adapter_name)
+
+    if not TYPE_CHECKING:  # or mypy would accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            try:
+                return super().__getattr__(name)
+            except AttributeError:
+                if name == "model":  # not set yet while unpickling
+                    raise
+                return getattr(self.model, name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model(*args, **kwargs)  # looked up on each call: TRL replaces the model's forward later
+
+    @property
+    def active_adapters(self) -> list[str]:
+        return as_names(self.active_adapter)
+
+    def own_record(self) -> Record:
+        if self._record.manager != "peft":
+            raise AdapterError(
+                "This PeftModel no longer has its prompts: they were unloaded, or another adapter was stacked on them. "
+                "Use the PeftModel that was made last, or the model that unload() returned."
+            )
+        return self._record
+
+    def plan_adapter(self, adapter_name: str, config: AdaptionPromptConfig) -> Plan:
+        check_name(adapter_name, list(self.own_record().adapters))
+        return make_plan(self.model, config)
+
+    def add_adapter(self, adapter_name: str, config: AdaptionPromptConfig) -> None:
+        plan = self.plan_adapter(adapter_name, config)
+        self.own_record().add(adapter_name, plan, plan.build_parts(is_loading.get()))
+        self.peft_config[adapter_name] = plan.config
+
+    def set_trainable(self, adapter_name: str, is_trainable: bool | None = None) -> None:
+        """Decide whether a new adapter trains when it is active. Without an answer, its config decides."""
+        adapter = self.own_record().adapter(adapter_name)
+        if is_trainable is None:
+            is_trainable = not adapter.plan.config.inference_mode
+            is_trainable |= adapter.plan.is_plain and stock_ignores_inference_mode()
+        is_active = adapter_name in self.active_adapters
+        adapter.requires_grad_(is_trainable and is_active)
+        if adapter.plan.is_plain and not is_active:
+            self._flags_while_inactive[adapter_name] = [is_trainable] * len(adapter.parameters())
+
+    def set_adapter(self, adapter_name: str | list[str], inference_mode: bool = False) -> None:
+        record, names, before = self.own_record(), as_names(adapter_name), self.active_adapters
+        for name in names:
+            record.adapter(name)
+        self.active_adapter = adapter_name
+        record.switch(names, record.enabled)
+        for name, adapter in record.adapters.items():
+            trains = name in names and not inference_mode
+            if adapter.plan.is_plain and name in before and name not in names:
+                self._flags_while_inactive[name] = [parameter.requires_grad for parameter in adapter.parameters()]
+            if not (adapter.plan.is_plain and trains):
+                adapter.requires_grad_(trains)
+            elif name in self._flags_while_inactive:
+                for parameter, flag in zip(adapter.parameters(), self._flags_while_inactive.pop(name), strict=True):
+                    parameter.requires_grad_(flag)
+
+    def set_requires_grad(self, adapter_names: str | list[str], requires_grad: bool = True) -> None:
+        for adapter in [self.own_record().adapter(name) for name in as_names(adapter_names)]:
+            adapter.requires_grad_(requires_grad)
+            if adapter.name in self._flags_while_inactive:
+                self._flags_while_inactive[adapter.name] = [requires_grad] * len(adapter.parameters())
+
+    def enable_adapter_layers(self) -> None:
+        self.own_record().switch(self.active_adapters, enabled=True)
+
+    def disable_adapter_layers(self) -> None:
+        self.own_record().switch(self.active_adapters, enabled=False)
+
+    def delete_adapter(self, adapter_name: str) -> None:
+        record = self.own_record()
+        record.adapter(adapter_name)
+        if adapter_name in self.active_adapters:
+            still_active = [name for name in self.active_adapters if name != adapter_name]
+            names = still_active or [name for name in record.adapters if name != adapter_name][:1]
+            heirs = (record.adapter(name).plan for name in names)
+            self.set_adapter(names, all(plan.config.inference_mode and not plan.is_plain for plan in heirs))
+        record.delete(self.model, adapter_name)
+        del self.peft_config[adapter_name]
+        self._flags_while_inactive.pop(adapter_name, None)
+
+    def unload(self) -> nn.Module:
+        """Give back the model as it was before the first adapter was added."""
+        record = self.own_record()
+        record.remove(self.model)
+        record.unfreeze_base(self.model)
+        return self.model
+
+    def merge_and_unload(self, *args: object, **kwargs: object) -> NoReturn:
+        raise AdapterError(CANNOT_MERGE)
+
+    merge_adapter = unmerge_adapter = merge_and_unload
+
+    # PeftModel calls the three methods below.
+
+    def _cast_adapter_dtype(self, adapter_name: str, autocast_adapter_dtype: bool = True) -> None:
+        if not autocast_adapter_dtype:
+            for part in self.own_record().adapter(adapter_name).parts:
+                part.lower_precision(compute_dtype(self.model))
+
+    def _temporarily_active(self, adapter_name: str) -> AbstractContextManager[None]:
+        return nullcontext()  # inactive adapters stay in the model, so there is nothing to swap in
+
+    @contextmanager
+    def _enable_peft_forward_hooks(self, *args: object, **kwargs: object) -> Iterator[None]:
+        if kwargs.get("adapter_names") is not None:  # PeftModel would drop the argument
+            raise AdapterError("Adaption prompts do not take adapter_names. Call set_adapter() for each batch.")
+        yield
+
+
+BaseTuner.register(AdaptionPromptTuner)  # its interface holds across releases, while what a subclass must supply varies
+
+
+def check_has_no_prompts(model: nn.Module) -> None:
+    if record_of(model) is not None:
+        raise AdapterError("This model already has an adaption prompt. Use add_adapter(), or unload() it first.")
+
+
+def tuner_of(peft_model: object) -> AdaptionPromptTuner | None:
+    tuner = peft_model._modules.get("base_model") if isinstance(peft_model, nn.Module) else None
+    return tuner if isinstance(tuner, AdaptionPromptTuner) else None

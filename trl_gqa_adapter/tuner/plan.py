@@ -1,0 +1,52 @@
+"""Checks a config against a model and works out what to add, without changing either."""
+
+import copy
+from dataclasses import dataclass
+
+from torch import nn
+
+from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.models.decoder import Decoder, find_supported_decoder
+from trl_gqa_adapter.tuner.config import AdaptionPromptConfig, OwnConfig, head_names, plan_prompts
+from trl_gqa_adapter.tuner.extra_modules import check_extra_modules
+from trl_gqa_adapter.tuner.part import Part, PartPlan
+from trl_gqa_adapter.tuner.sources import remember_source, source_of
+
+
+@dataclass
+class Plan:
+    config: AdaptionPromptConfig  # a copy with the defaults filled in: the user's own may go on to serve another model
+    decoder: Decoder
+    parts: list[PartPlan]
+    source: str | None  # where the adapter was loaded from
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether stock PEFT takes this config too, so that scripts count on how it behaves there."""
+        return not isinstance(self.config, OwnConfig)
+
+    def build_parts(self, will_be_overwritten: bool) -> list[Part]:
+        return [part.build(will_be_overwritten) for part in self.parts]
+
+
+def make_plan(model: nn.Module, config: AdaptionPromptConfig) -> Plan:
+    decoder = find_supported_decoder(model)
+    if (getattr(model, "_tp_size", None) or 1) > 1:  # each rank would see only its own heads' share of the gradient
+        raise AdapterError("Adaption prompts do not support tensor parallelism. Load the model without tp_plan.")
+    source, config = source_of(config), copy.deepcopy(config)
+    if isinstance(config, OwnConfig):
+        config.check_fields()
+        parts = config.plan_parts(decoder)
+    else:
+        parts = plan_prompts(config, decoder)
+    if config.target_modules not in (None, decoder.attention_name):
+        raise AdapterError(
+            f"target_modules names the attention module, which is {decoder.attention_name!r} in this model, not "
+            f"{config.target_modules!r}. Leave it out."
+        )
+    config.target_modules = decoder.attention_name
+    check_extra_modules(model, config, decoder)
+    config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *head_names(config)])) or None
+    if source is not None:
+        remember_source(config, source)
+    return Plan(config, decoder, parts, source)
