@@ -1,11 +1,11 @@
 """Reads text columns from a local JSON, JSONL, CSV or Parquet file, or from a data set on the hub."""
 
-import csv
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas
 import pyarrow.parquet
 from datasets import Dataset, load_dataset
 
@@ -31,7 +31,10 @@ def load_columns(
         raise DataError(f"{source}: not UTF-8 text. Save it again as UTF-8.") from error
     except json.JSONDecodeError as error:
         raise DataError(f"{source}: not valid JSON. {error}") from error
-    except (OSError, ValueError, csv.Error) as error:
+    except pandas.errors.ParserError as error:
+        advice = "Start with the header, separate fields with commas, and quote text that holds one."
+        raise DataError(f"{source}: {str(error).rpartition('error: ')[2].strip()}. {advice}") from error
+    except (OSError, ValueError) as error:
         raise DataError(f"{source}: {' '.join(str(error).split())}") from error
 
 
@@ -49,22 +52,15 @@ def _read(source: str, config: str | None, split: str) -> Iterator[Row]:
     return reader(path)
 
 
-# CSV and JSON are parsed here because datasets' own readers guess types: "007" would become 7, and "NA" nothing.
 def _read_csv(path: Path) -> Iterator[Row]:
-    csv.field_size_limit(2**31 - 1)
-    with path.open(encoding="utf-8-sig", newline=None) as file:
-        lines = csv.reader(file, strict=True)
-        records = (cells for cells in lines if any(cell.strip() for cell in cells))
-        header = [name.strip() for name in next(records, [])]
-        if repeated := {name for name in header if name and header.count(name) > 1}:
-            raise ValueError(f"the header repeats {sorted(repeated)}.")
-        for cells in records:
-            if len(cells) != len(header):
-                raise ValueError(
-                    f"line {lines.line_num} has {len(cells)} fields, but the header {header} has {len(header)}. "
-                    "Start with the header, separate fields with commas, and quote text that holds one."
-                )
-            yield dict(zip(header, cells, strict=True))
+    """Every cell stays text, such as "007" and "NA". The header is read as a row, so that it cannot be renamed."""
+    with path.open(encoding="utf-8-sig") as file:
+        table = pandas.read_csv(file, header=None, dtype=str, na_filter=False)
+    names, *records = [cells for cells in table.values.tolist() if any(cell.strip() for cell in cells)] or [[]]
+    header = [name.strip() for name in names]
+    if repeated := {name for name in header if name and header.count(name) > 1}:
+        raise ValueError(f"the header repeats {sorted(repeated)}.")
+    return (dict(zip(header, cells, strict=True)) for cells in records)
 
 
 def _read_json(path: Path) -> Iterator[Row]:

@@ -4,11 +4,10 @@ python examples/llama_neftune_lora.py --base_model MODEL --data-path rows.json
 torchrun --nproc_per_node 2 examples/llama_neftune_lora.py --base_model MODEL --data-path rows.json
 """
 
-import argparse
 import os
 import re
 import sys
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from alpaca_template import fill_template, load_template
@@ -20,11 +19,13 @@ from transformers import (
     AutoTokenizer,
     BitsAndBytesConfig,
     DataCollatorForSeq2Seq,
+    HfArgumentParser,
     SchedulerType,
     Trainer,
     TrainingArguments,
     set_seed,
 )
+from transformers.hf_argparser import HfArg
 from transformers.trainer_utils import get_last_checkpoint
 
 from trl_gqa_adapter import NEFTuneCallback
@@ -32,51 +33,39 @@ from trl_gqa_adapter import NEFTuneCallback
 WORLD_SIZE, LOCAL_RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0))
 
 
-def boolean(text: str) -> bool:
-    if text.lower() not in ("true", "false"):
-        raise ValueError(text)
-    return text.lower() == "true"
+@dataclass
+class Arguments:
+    base_model: str
+    data_path: str = HfArg(help="a hub name, or a JSON, JSONL, CSV or Parquet file")
+    output_dir: str = "outputs/llama_neftune_lora"
+    batch_size: int = HfArg(default=16, help="the global batch, over all processes and accumulation steps")
+    micro_batch_size: int = 1
+    num_epochs: float = 1
+    learning_rate: float = 4e-4
+    cutoff_len: int = 4096
+    val_set_size: int = 0
+    lora_r: int = 16
+    lora_alpha: float = 16
+    lora_dropout: float = 0.05
+    lora_target_modules: list[str] = HfArg(default_factory=lambda: ["[gate_proj, up_proj, down_proj]"])
+    train_on_inputs: bool = False
+    add_eos_token: bool = HfArg(default=False, help="also end rows that were cut; a whole answer always gets one")
+    group_by_length: bool = False
+    prompt_template_name: str = HfArg(default="alpaca", help="alpaca, alpaca_short, or a JSON file")
+    lr_scheduler: SchedulerType = SchedulerType.COSINE.value
+    warmup_steps: int = 100
+    noise_alpha: float = 15
+    resume_from_checkpoint: str | None = HfArg(default=None, help="a checkpoint folder, or True for the last one")
+    load_in_8bit: bool = True
 
 
-def positive_int(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-
-    def flag(name: str, kind: Any, default: Any = None, **options: Any) -> None:
-        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
-        bare = {"nargs": "?", "const": True} if kind is boolean else {}
-        parser.add_argument(*spellings, type=kind, default=default, **bare, **options)
-
-    flag("base_model", str, required=True)
-    flag("data_path", str, required=True, help="a hub name, or a JSON, JSONL, CSV or Parquet file")
-    flag("output_dir", str, "outputs/llama_neftune_lora")
-    flag("batch_size", positive_int, 16, help="the global batch, over all processes and accumulation steps")
-    flag("micro_batch_size", positive_int, 1)
-    flag("num_epochs", float, 1)
-    flag("learning_rate", float, 4e-4)
-    flag("cutoff_len", positive_int, 4096)
-    flag("val_set_size", int, 0)
-    flag("lora_r", positive_int, 16)
-    flag("lora_alpha", float, 16)
-    flag("lora_dropout", float, 0.05)
-    flag("lora_target_modules", str, ["gate_proj", "up_proj", "down_proj"], nargs="+", help="'[gate_proj, up_proj]'")
-    flag("train_on_inputs", boolean, False)
-    flag("add_eos_token", boolean, False, help="also end rows that were cut; a whole answer always gets one")
-    flag("group_by_length", boolean, False)
-    flag("prompt_template_name", str, "alpaca", help="alpaca, alpaca_short, or a JSON file")
-    flag("lr_scheduler", SchedulerType, "cosine")
-    flag("warmup_steps", int, 100)
-    flag("noise_alpha", float, 15)
-    flag("resume_from_checkpoint", str, help="a checkpoint folder, or True for the last one in --output_dir")
-    flag("load_in_8bit", boolean, True)
-    args = parser.parse_args()
-
+def parse_arguments() -> Arguments:
+    parser = HfArgumentParser(Arguments, description=__doc__)
+    (args,) = parser.parse_args_into_dataclasses()
     args.lora_target_modules = re.findall(r"[\w.-]+", " ".join(args.lora_target_modules))
+    for name in ("batch_size", "micro_batch_size", "cutoff_len", "lora_r"):
+        if getattr(args, name) < 1:
+            parser.error(f"--{name} must be 1 or more")
     if args.batch_size % (args.micro_batch_size * WORLD_SIZE):
         parser.error(f"--batch_size must be a multiple of --micro_batch_size times the {WORLD_SIZE} process(es)")
     resume = args.resume_from_checkpoint or "False"

@@ -124,7 +124,8 @@ def test_lora_recipe_under_torchrun(inputs, tmp_path):
 
 @newest
 @pytest.mark.parametrize(
-    "flags", [["--micro_batch_size", 3], ["--train_on_inputs", "no"], ["--resume_from_checkpoint", "x"]]
+    "flags",
+    [["--micro_batch_size", 3], ["--train_on_inputs", "maybe"], ["--lora_r", 0], ["--resume_from_checkpoint", "x"]],
 )
 def test_lora_recipe_refuses_bad_flags(run, inputs, tmp_path, capsys, flags):
     with pytest.raises(SystemExit):
