@@ -12,7 +12,15 @@ from training import first_layer_inputs, sft_trainer
 
 import trl_gqa_adapter.auto  # noqa: F401
 from trl_gqa_adapter import LlamaAdapterConfig, NEFTuneCallback
+from trl_gqa_adapter.neftune.noise import EmbeddingNoise
+from trl_gqa_adapter.neftune.parallel import join_in_rank_order, measure_for, whole_lengths
 
+SPLIT_LENGTHS = torch.tensor([[3] * 3 + [11] * 11 + [2] * 2, [5] * 5 + [0] * 11])  # a packed row and a padded one
+SPLIT_ROWS = {
+    "input_ids": tokens(2, 16) * (SPLIT_LENGTHS > 0),
+    "attention_mask": (SPLIT_LENGTHS > 0).long(),
+    "position_ids": torch.tensor([[*range(3), *range(11), *range(2)], [*range(16)]]),
+}
 HAS_FSDP2 = hasattr(dist.fsdp, "fully_shard")
 FSDP2_ROWS = tokens(2, 12, seed=2)  # on IDS, the two ranks' gate gradients happen to cancel
 
@@ -75,6 +83,31 @@ def run_fsdp2(folder):
     return {"gradients": found, "weights": weights}
 
 
+def noise_under_context_parallelism():
+    """Through torch's own sharding, which deals each rank a chunk from either end of the row."""
+    from accelerate import ParallelismConfig
+    from torch.distributed.tensor.experimental import context_parallel
+
+    parallelism, model, found = ParallelismConfig(cp_size=2), tiny_model().train(), {}
+    mesh = parallelism.get_device_mesh("cpu")["cp"]
+    EmbeddingNoise(model, 5.0, "example", lambda: True, measure_for(parallelism))
+    model.model.layers = torch.nn.ModuleList()  # torch has no context-parallel attention for a CPU
+    batch = {name: value.clone() for name, value in SPLIT_ROWS.items()}
+    lengths = SPLIT_LENGTHS.clone()
+    buffers = [*batch.values(), lengths]
+    with context_parallel(mesh, buffers=buffers, buffer_seq_dims=[1] * 4, no_restore_buffers=set(buffers)):
+        table = model.get_input_embeddings()
+        table.register_forward_hook(lambda _, args, out: found.update(noise=(out - table.weight[args[0]]).detach()))
+        model(**batch, use_cache=False)
+    return found["noise"], lengths
+
+
+def lengths_under_sequence_parallelism():
+    """DeepSpeed gives each rank one piece of the row, in order."""
+    own = {name: value.chunk(2, -1)[dist.get_rank()] for name, value in SPLIT_ROWS.items()}
+    return whole_lengths(own["input_ids"], own, lambda part: join_in_rank_order(part, None))
+
+
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     folder = Path(sys.argv[1])
@@ -84,6 +117,9 @@ if __name__ == "__main__":
     results = {"ddp": {"gradients": found, "weights": weights}, "noise": noise_on_one_batch(folder / "noise")}
     if HAS_FSDP2:
         results["fsdp2"] = run_fsdp2(folder / "fsdp2")
+    results["sequence parallel"] = lengths_under_sequence_parallelism()
+    if since("4.57"):
+        results["context parallel"] = noise_under_context_parallelism()
     torch.save(results, folder / f"rank{dist.get_rank()}.pt")
     dist.barrier()
     dist.destroy_process_group()

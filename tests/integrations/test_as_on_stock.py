@@ -19,7 +19,6 @@ from tiny import (
     new_adapter,
     prompt_config,
     save,
-    since,
     tiny_model,
     trainable,
     trained_adapter,
@@ -240,15 +239,19 @@ def refuse(*args, **kwargs):
 socket.socket.connect = socket.getaddrinfo = refuse
 import peft, transformers, trl_gqa_adapter.auto
 offline = {"local_files_only": True}
-for name in ("org/prompt", "org/lora")[: int(sys.argv[1])]:
-    for loader in (transformers.AutoModelForCausalLM, transformers.LlamaForCausalLM):
-        assert loader.from_pretrained(name, **offline).active_adapters() == ["default"]
-base = transformers.AutoModelForCausalLM.from_pretrained("org/base", **offline)
-peft.PeftModel.from_pretrained(base, "org/prompt", **offline).load_adapter("org/prompt", "second", **offline)
+base = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+config = peft.PeftConfig.from_pretrained("org/prompt", **offline)
+model = peft.PeftModel.from_pretrained(base, "org/prompt", config=config, **offline)
+model.load_adapter("org/prompt", "second", **offline)
+if transformers.__version__ >= "5":  # earlier, the libraries' own search for the config retries the Hub for a minute
+    peft.PeftModel.from_pretrained(model.unload(), "org/prompt", **offline)
+    for name in ("org/prompt", "org/lora"):
+        for loader in (transformers.AutoModelForCausalLM, transformers.LlamaForCausalLM):
+            assert loader.from_pretrained(name, **offline).active_adapters() == ["default"]
 """
 
 
-@needs("4.57", "loading by name")
+@needs("4.37", "HF_HUB_CACHE")
 def test_local_files_only_needs_no_network(base, tmp_path, monkeypatch):
     base.name_or_path = "org/base"
     models = {"base": base, "prompt": trained_adapter(base), "lora": trained_adapter(base, lora_config())}
@@ -258,4 +261,4 @@ def test_local_files_only_needs_no_network(base, tmp_path, monkeypatch):
         options = {} if name == "base" else {"save_embedding_layers": False}  # "auto" would ask the Hub
         save(model, tmp_path / f"models--org--{name}/snapshots" / (commit * 40), **options)
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-    python("-c", OFFLINE, 2 if since("5.0") else 1)  # earlier, LoRA itself needs the network
+    python("-c", OFFLINE, tmp_path / "models--org--base/snapshots" / ("a" * 40))

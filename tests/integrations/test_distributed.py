@@ -6,7 +6,7 @@ import deepspeed_worker
 import peft
 import pytest
 import torch
-from distributed_worker import FSDP2_ROWS, HAS_FSDP2, sft_gradients, start
+from distributed_worker import FSDP2_ROWS, HAS_FSDP2, SPLIT_LENGTHS, sft_gradients, start
 from safetensors.torch import load_file
 from tiny import assert_far, assert_near, gradients, needs, tiny_model
 from training import ROOT, assert_same, snapshot, torchrun
@@ -35,6 +35,18 @@ def test_each_rank_draws_its_own_noise(run):
     first, second = (rank["noise"] for rank in run[1])
     assert_far(first, second)
     assert first.std().item() == pytest.approx(second.std().item(), rel=0.1)
+
+
+@needs("4.57", "context parallelism")
+def test_context_parallelism_keeps_each_whole_examples_noise(run):
+    for noise, lengths in (rank["context parallel"] for rank in run[1]):
+        assert noise.shape[1] == 8 and not noise[lengths == 0].any()
+        sizes = noise.abs().amax(-1)[lengths > 0] / (5 / (lengths[lengths > 0] * 64) ** 0.5)
+        assert sizes.min() > 0.9 and sizes.max() < 1.001
+
+
+def test_sequence_parallelism_finds_each_whole_examples_length(run):
+    assert torch.equal(torch.cat([rank["sequence parallel"] for rank in run[1]], -1), SPLIT_LENGTHS)
 
 
 @pytest.mark.skipif(not HAS_FSDP2, reason="this torch has no FSDP2")

@@ -104,14 +104,16 @@ def test_lengths_in_every_way_that_a_batch_can_state_them(seed):
         {"attention_mask": numbers > 0, "cu_seq_lens_q": boundaries},
         {"attention_mask": square},
         {"attention_mask": square[0]},
+        {"attention_mask": ~square if sum(lengths) > 1 else square},  # one token alone cannot tell the two apart
+        {"attention_mask": square.float()},
         {"attention_mask": {"full_attention": torch.where(square, 0.0, torch.finfo().min)}},
     ):
-        assert torch.equal(example_lengths(inputs, *expected.shape, expected.device), expected), inputs
+        assert torch.equal(example_lengths(tokens(*expected.shape) * (expected > 0), inputs), expected), inputs
 
 
 def test_a_hole_in_the_mask_does_not_split_an_example():
     inputs = {"attention_mask": torch.tensor([[1, 1, 1, 0, 1]]), "position_ids": torch.tensor([[0, 1, 2, 1, 3]])}
-    assert example_lengths(inputs, 1, 5, "cpu").tolist() == [[4, 4, 4, 0, 4]]
+    assert example_lengths(tokens(1, 5), inputs).tolist() == [[4, 4, 4, 0, 4]]
 
 
 @needs("4.57", "TRL's packing with example boundaries")
@@ -252,7 +254,8 @@ def test_the_global_random_stream_is_left_alone(base, tmp_path):
 def test_no_value_goes_to_the_host():
     """A meta tensor has no values, so anything that would wait for the device raises."""
     inputs = {"attention_mask": torch.ones(1, 9), "position_ids": torch.ones(1, 9), "cu_seq_lens_q": torch.ones(3)}
-    assert example_lengths({k: v.long().to("meta") for k, v in inputs.items()}, 1, 9, "meta").shape == (1, 9)
+    on_meta = {name: value.long().to("meta") for name, value in inputs.items()}
+    assert example_lengths(on_meta["position_ids"], on_meta).shape == (1, 9)
 
     class Operators(TorchDispatchMode):
         seen = set()

@@ -58,7 +58,7 @@ def test_the_backward_pass_stops_at_the_lowest_adapter(reentrant):
 
 @both_kinds
 @pytest.mark.parametrize(
-    ("name", "lowest"), [("embed_tokens", 0), pytest.param("layers.1.mlp.up_proj", 1, marks=cuts_backward)]
+    ("name", "lowest"), [("embed_tokens", 0), pytest.param("layers.1.mlp.gate_proj", 1, marks=cuts_backward)]
 )
 def test_gradients_reach_what_trains_below(reentrant, name, lowest):
     model = top_half(modules_to_save=[name])

@@ -1,22 +1,36 @@
 """The wrapper of `Trainer.train` that serves `neftune_noise_alpha` with our callback."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from trl_gqa_adapter.neftune.callback import NEFTuneCallback, check_alpha
+from trl_gqa_adapter.neftune.noise import noises_on
 
 
 def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    with _callback_in_place_of_the_argument(trainer):
+        try:
+            return original(trainer, *args, **kwargs)
+        except BaseException:
+            for noise in noises_on(trainer.model):  # they are idle by now, but a callback is not told to remove them
+                noise.remove()
+            raise
+
+
+@contextmanager
+def _callback_in_place_of_the_argument(trainer: Any) -> Iterator[None]:
     alpha = getattr(trainer, "neftune_noise_alpha", None)
     if alpha is None:
-        return original(trainer, *args, **kwargs)
+        yield
+        return
     check_alpha("neftune_noise_alpha", alpha)
     callback = NEFTuneCallback(alpha)
     if not any(isinstance(each, NEFTuneCallback) for each in trainer.callback_handler.callbacks):
         trainer.add_callback(callback)
     trainer.neftune_noise_alpha = None
     try:
-        return original(trainer, *args, **kwargs)
+        yield
     finally:
         trainer.neftune_noise_alpha = alpha
         if callback in trainer.callback_handler.callbacks:

@@ -1,13 +1,16 @@
 """NEFTuneCallback."""
 
 import math
+import warnings
 from numbers import Real
 from typing import Any, Literal
 
 import torch
+from accelerate.state import AcceleratorState
 from transformers import TrainerCallback
 
 from trl_gqa_adapter.neftune.noise import EmbeddingNoise, noises_on, remove_builtin_noise
+from trl_gqa_adapter.neftune.parallel import measure_for
 from trl_gqa_adapter.neftune.run import TrainingRun
 
 
@@ -16,6 +19,10 @@ class _Default(float):
 
 
 DEFAULT_ALPHA = _Default(5.0)
+NO_NOISE = (
+    "NEFTune added no noise, because a whole step never called the model's input embeddings. Pass input_ids in place "
+    "of inputs_embeds, and do not run a compiled model before training starts."
+)
 
 
 class NEFTuneCallback(TrainerCallback):
@@ -33,6 +40,7 @@ class NEFTuneCallback(TrainerCallback):
         self.noise_alpha, self.scale = noise_alpha, scale
         self._noise: EmbeddingNoise | None = None
         self._replicas = 1
+        self._has_seen_a_step = False
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._alpha(args)
@@ -45,7 +53,11 @@ class NEFTuneCallback(TrainerCallback):
                 scale = "batch" if "batch" in (scale, other.scale) else scale
             other.remove()
         remove_builtin_noise(model)
-        self._noise = EmbeddingNoise(model, alpha, scale, TrainingRun().is_running)
+        parallelism = AcceleratorState._shared_state.get("parallelism_config") or getattr(
+            args, "parallelism_config", None
+        )
+        self._noise = EmbeddingNoise(model, alpha, scale, TrainingRun(state).is_running, measure_for(parallelism))
+        self._has_seen_a_step = False
         self._replicas = getattr(model, "_tp_size", None) or 1  # tensor-parallel ranks share their activations
         if args.torch_compile or hasattr(model, "_orig_mod"):
             torch.compiler.reset()  # code that was compiled earlier ignores new hooks
@@ -56,15 +68,20 @@ class NEFTuneCallback(TrainerCallback):
             self._noise.reseed(args.seed, args.process_index // self._replicas, state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        noise = self._noise
-        if noise is not None and noise.alpha and noise.is_running() and not noise.saw_embeddings:
-            raise RuntimeError(
-                "NEFTune added no noise, because a whole step never called the model's input embeddings. Pass "
-                "input_ids in place of inputs_embeds, and do not run a compiled model before training starts."
-            )
+        noise, is_first_step = self._noise, not self._has_seen_a_step
+        self._has_seen_a_step = True
+        if is_first_step and noise is not None and noise.alpha and noise.is_running() and not noise.saw_embeddings:
+            if getattr(args, "neftune_noise_alpha", None) is None:
+                raise RuntimeError(NO_NOISE)
+            warnings.warn(NO_NOISE, stacklevel=2)  # transformers' own NEFTune would train on, so this run must too
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._noise is not None:
+            self._noise.report_unknown_lengths()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._noise is not None:
+            self._noise.report_unknown_lengths()
             self._noise.remove()
             self._noise = None
 

@@ -1,9 +1,9 @@
 """The hooks that add NEFTune's noise to one model for the length of one training run."""
 
-import inspect
 import random
 import threading
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,13 +11,30 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from trl_gqa_adapter.compat import named_arguments, parameter_names
 from trl_gqa_adapter.neftune.lengths import example_lengths
+from trl_gqa_adapter.neftune.lookups import (
+    UNKNOWN,
+    Measure,
+    ModelCall,
+    are_ids,
+    are_token_types,
+    is_only_padding,
+    lengths_of,
+)
+from trl_gqa_adapter.neftune.repeats import (
+    Draw,
+    RandomStart,
+    Repeats,
+    is_in_backward_pass,
+    is_in_reentrant_checkpoint,
+)
+from trl_gqa_adapter.neftune.tables import decoders, input_tables, output_gain
 
-
-class ModelCall:
-    def __init__(self, inputs: dict[str, Any]) -> None:
-        self.inputs = inputs
-        self.has_noise = False  # GPT-2 looks its token types up in the same table
+UNKNOWN_LENGTHS = (
+    "NEFTune could not trace some embedding look-ups back to a batch's input_ids and attention_mask, so it cannot tell "
+    "their examples' lengths. They get transformers' own noise, which is scaled by the look-up's shape."
+)
 
 
 class Hook:
@@ -34,23 +51,48 @@ class Hook:
         return partial, (_do_nothing,)
 
 
-def _do_nothing(*args: Any) -> None:
+def _do_nothing(*args: object) -> None:
     return None
 
 
+class Pass(threading.local):
+    """This thread's calls in progress."""
+
+    def __init__(self) -> None:
+        self.calls: list[ModelCall] = []
+        self.tables: list[object] = []  # the input of each, since one table may wrap another
+        self.began_with_gradients = False
+        self.clean_start: RandomStart | None = None
+
+
 class EmbeddingNoise:
-    def __init__(self, model: nn.Module, alpha: float, scale: str, is_running: Callable[[], bool]) -> None:
-        self.alpha, self.scale, self.is_running = alpha, scale, is_running
+    def __init__(
+        self,
+        model: nn.Module,
+        alpha: float,
+        scale: str,
+        is_running: Callable[[], bool],
+        measure: Measure = example_lengths,
+    ) -> None:
+        self.alpha, self.scale, self.is_running, self._measure = alpha, scale, is_running, measure
         self.saw_embeddings = False
-        self._seed = ""
-        self._generators: dict[torch.device, torch.Generator] = {}
-        self._thread = threading.local()
-        self._handles = [table.register_forward_hook(Hook(self, self._add_noise)) for table in input_tables(model)]
+        self._has_warned = False
+        self._met_unknown: dict[torch.device, Tensor] = {}
+        self._pass = Pass()
+        self.reseed(0, 0, 0)
+        self._tables = input_tables(model)
+        self._decoders = decoders(model)
+        self._handles = []
         # PEFT and TRL call `.forward` on outer models, which skips hooks, so every level reports the batch it sees.
         for module in model.modules():
-            if module is model or isinstance(module, PreTrainedModel):
-                self._handles.append(module.register_forward_pre_hook(Hook(self, self._enter), with_kwargs=True))
-                self._handles.append(module.register_forward_hook(Hook(self, self._leave), always_call=True))
+            if module in self._tables:
+                enter, leave = Hook(self, self._enter_table), Hook(self, self._leave_table)
+            elif module is model or module in self._decoders or isinstance(module, PreTrainedModel):
+                enter, leave = Hook(self, self._enter_model), Hook(self, self._leave_model)
+            else:
+                continue
+            self._handles.append(module.register_forward_pre_hook(enter, with_kwargs=True))
+            self._handles.append(module.register_forward_hook(leave, always_call=True))
 
     def remove(self) -> None:
         self.is_running = lambda: False  # compiled code may go on calling a removed hook
@@ -60,54 +102,99 @@ class EmbeddingNoise:
     def reseed(self, seed: int, rank: int, step: int) -> None:
         """The noise is a function of these three, so a resumed run needs no saved state."""
         self._seed = f"{seed} {rank} {step}"
-        self._generators = {}
+        self._generators: dict[torch.device, torch.Generator] = {}
+        self._repeats = Repeats()
 
-    def _calls(self) -> list[ModelCall]:
-        calls: list[ModelCall] = vars(self._thread).setdefault("calls", [])
-        return calls
+    def report_unknown_lengths(self) -> None:
+        """This may wait for the device, so it is left until the Trainer does that anyway."""
+        flags, self._met_unknown = self._met_unknown, {}
+        if any(flags.values()):
+            self._warn_once()
 
-    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        names = inspect.signature(module.forward).parameters if len(args) > 1 else ()
-        self._calls().append(ModelCall({**dict(zip(names, args, strict=False)), **kwargs}))
+    def _warn_once(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(UNKNOWN_LENGTHS, stacklevel=2)
 
-    def _leave(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        del self._calls()[-1:]
+    def _enter_model(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        inputs = named_arguments(parameter_names(module.forward) if args else (), args, kwargs)
+        if args and "input_ids" not in inputs and are_ids(args[0]):  # under another name, or a hidden signature
+            inputs["input_ids"] = args[0]
+        if not self._pass.calls:
+            self._pass.began_with_gradients = torch.is_grad_enabled()
+        config = getattr(module, "config", None)
+        is_decoder = module in self._decoders or any(call.is_decoder for call in self._pass.calls)
+        self._pass.calls.append(ModelCall(inputs, config, is_decoder))
 
-    def _add_noise(self, table: nn.Module, args: tuple[Any, ...], embeddings: Tensor) -> Tensor | None:
-        self.saw_embeddings = True
-        call = (self._calls() or [ModelCall({})])[-1]
-        is_training = table.training and torch.is_grad_enabled() and self.is_running()
-        if not is_training or not self.alpha or call.has_noise or embeddings.dim() < 2:
+    def _leave_model(self, module: nn.Module, args: tuple[Any, ...], output: object) -> None:
+        del self._pass.calls[-1:]
+        if not self._pass.calls and self._pass.clean_start is not None:
+            self._repeats.note_clean_pass(self._pass.clean_start)
+            self._pass.clean_start = None
+
+    def _enter_table(self, table: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        self._pass.tables.append(next(iter((*args, *kwargs.values())), None))
+
+    def _leave_table(self, table: nn.Module, args: tuple[Any, ...], embeddings: object) -> Tensor | None:
+        ids = self._pass.tables.pop() if self._pass.tables else None
+        if self._pass.tables or not isinstance(embeddings, Tensor) or not isinstance(ids, Tensor):
             return None
-        call.has_noise = True
-        *_, tokens, width = embeddings.shape
-        device = embeddings.device
-        lengths = example_lengths(call.inputs, embeddings.shape[:-2].numel(), tokens, device)
-        if self.scale == "batch":
-            lengths = (lengths > 0) * tokens
-        bound = (lengths > 0) * self.alpha * (lengths.clamp(min=1) * float(width)).rsqrt()
-        # Gemma's table multiplies its rows on the way out. The noise is defined against the rows, so it follows.
-        gain: Any = next((part.embed_scale for part in table.modules() if hasattr(part, "embed_scale")), 1.0)
-        noise = torch.empty(embeddings.shape, dtype=torch.float32, device=device)
-        noise.uniform_(-1, 1, generator=self._generator(device)).mul_(bound.view(*embeddings.shape[:-1], 1) * gain)
+        if not are_ids(ids) and table is not self._tables[0]:  # the patches of a vision tower inside a text model
+            return None
+        self.saw_embeddings = True
+        if not (self.alpha and table.training and embeddings.numel() and self.is_running()):
+            return None
+        if self.scale == "example" and are_token_types(ids, self._pass.calls):
+            return None
+        draw = self._draw_for(table, ids, embeddings)
+        if draw is None:
+            return None
+        generator = torch.Generator(embeddings.device).set_state(draw.generator_state)
+        noise = torch.empty(embeddings.shape, dtype=torch.float32, device=embeddings.device)
+        noise.uniform_(-1, 1, generator=generator).mul_(draw.bound)
+        if not is_in_backward_pass():
+            self._generators[embeddings.device] = generator
         return (embeddings + noise).to(embeddings.dtype)
+
+    def _draw_for(self, table: nn.Module, ids: Tensor, embeddings: Tensor) -> Draw | None:
+        """None in a pass that no gradient will come from."""
+        calls = self._pass.calls
+        will_be_recomputed = bool(calls) and self._pass.began_with_gradients and is_in_reentrant_checkpoint()
+        if not torch.is_grad_enabled() and not will_be_recomputed:
+            if calls and self._pass.clean_start is None:
+                self._pass.clean_start = RandomStart(ids)
+            return None
+        if is_in_backward_pass():
+            return self._repeats.recomputed(table, ids)
+        self._repeats.check_not_a_rerun(ids)
+        draw = Draw(table, ids, self._bound(table, ids, embeddings), self._generator(embeddings.device).get_state())
+        self._repeats.draws.append(draw)
+        return draw
+
+    def _bound(self, table: nn.Module, ids: Tensor, embeddings: Tensor) -> Tensor:
+        """For each token, the largest noise that it may get."""
+        stock = self.alpha / (embeddings.shape[1:3] if embeddings.dim() > 2 else embeddings.shape).numel() ** 0.5
+        if not are_ids(ids) or embeddings.shape[:-1] != ids.shape:
+            if self.scale == "example":
+                self._warn_once()
+            return torch.tensor(stock)
+        lengths, are_all_known = lengths_of(ids.to(embeddings.device), self._pass.calls, self._measure)
+        if self.scale == "batch":
+            return ((lengths != 0) * stock)[..., None]
+        bound = (lengths > 0) * self.alpha * (lengths.clamp(min=1) * float(embeddings.shape[-1])).rsqrt()
+        bound = bound[..., None] * output_gain(table)  # the noise is defined against the table's rows
+        if are_all_known:
+            return bound
+        is_unknown = lengths == UNKNOWN
+        is_news = is_unknown.any() & ~is_only_padding(ids, self._pass.calls).to(lengths.device)
+        self._met_unknown[lengths.device] = is_news | self._met_unknown.get(lengths.device, False)
+        return torch.where(is_unknown[..., None], stock, bound)
 
     def _generator(self, device: torch.device) -> torch.Generator:
         if device not in self._generators:
             seed = random.Random(f"{self._seed} {device.index}").getrandbits(63)
             self._generators[device] = torch.Generator(device).manual_seed(seed)
         return self._generators[device]
-
-
-def input_tables(model: nn.Module) -> list[nn.Module]:
-    """The input embeddings, and the tied copies that an encoder-decoder calls in their place."""
-    owner: Any = next((module for module in model.modules() if hasattr(module, "get_input_embeddings")), None)
-    table = None if owner is None else owner.get_input_embeddings()
-    if not isinstance(table, nn.Module):
-        raise ValueError(f"NEFTune needs a model with get_input_embeddings(), and {type(model).__name__} has none.")
-    parts, weights = set(table.modules()), {id(weight) for weight in table.parameters()}
-    tied = [m for m in model.modules() if isinstance(m, nn.Embedding) and m not in parts and id(m.weight) in weights]
-    return [table, *tied]
 
 
 def noises_on(model: nn.Module) -> set[EmbeddingNoise]:
