@@ -1,48 +1,61 @@
-"""The table and the plot of `benchmarks.learning`."""
+"""The tables and the plot of `benchmarks.learning`."""
 
-import math
 from collections import defaultdict
-from statistics import fmean, pstdev
+from statistics import fmean, stdev
 from typing import Any
 
 Run = dict[str, Any]
-SMOOTHING_STEPS = 10
-PANELS_IN_A_ROW = 3
+SETTING = ("model", "task", "steps")
 
 
-def by_method_and_rate(runs: list[Run]) -> dict[tuple[str, float], list[Run]]:
+def grouped(runs: list[Run], *keys: str) -> dict[tuple[Any, ...], list[Run]]:
     groups = defaultdict(list)
     for run in runs:
-        groups[run["method"], run["rate"]].append(run)
+        groups[tuple(run[key] for key in keys)].append(run)
     return dict(sorted(groups.items()))
 
 
-def print_table(runs: list[Run]) -> None:
-    print("| method | parameters | rate | seeds | validation loss | test loss |\n|---|---|---|---|---|---|")
-    for (method, rate), group in by_method_and_rate(runs).items():
-        tests = [run["test"] for run in group]
-        validation = fmean(run["validation"] for run in group)
-        losses = f"{validation:.3f} | {fmean(tests):.3f} ± {pstdev(tests):.3f}"
-        print(f"| {method} | {group[0]['parameters']:,} | {rate:g} | {len(group)} | {losses} |")
+def at_best_rate(runs: list[Run]) -> list[Run]:
+    """By the first seed's validation loss, since only the best rate may have been run with more."""
+    first_seed = min(run["seed"] for run in runs)
+    best = min((run for run in runs if run["seed"] == first_seed), key=lambda run: run["validation"])
+    return [run for run in runs if run["rate"] == best["rate"]]
 
 
-def draw_curves(runs: list[Run], path: str) -> None:
+def summary(runs: list[Run], key: str, form: str) -> str:
+    """The mean, and the sample standard deviation if there are several seeds."""
+    values = [run[key] for run in runs if run[key] is not None]
+    spread = [stdev(values)] if len(values) > 1 else []
+    return " ± ".join(format(value, form) for value in [fmean(values), *spread]) if values else ""
+
+
+def print_tables(runs: list[Run]) -> None:
+    for (model,), of_model in grouped(runs, "model").items():
+        print(f"\n{model}\n")
+        columns = ["Task", "Steps", "Method", "Parameters", "Best rate", "Seeds", "Test loss", "Exact match"]
+        columns += ["Forgetting", "Loss at 2e-4", "Seconds"]
+        print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+        for (task, steps, method), group in grouped(of_model, "task", "steps", "method").items():
+            best, at_loras_usual_rate = at_best_rate(group), [run for run in group if run["rate"] == 2e-4]
+            cells = [task, steps, method, f"{best[0]['parameters']:,}", f"{best[0]['rate']:g}", len(best)]
+            cells += [summary(best, *each) for each in (("test", ".3f"), ("exact_match", ".1%"), ("forgetting", ".3f"))]
+            cells += [summary(at_loras_usual_rate, "test", ".3f"), f"{fmean(run['seconds'] for run in group):.0f}"]
+            print(f"| {' | '.join(map(str, cells))} |")
+
+
+def draw_losses(runs: list[Run], path: str) -> None:
     from matplotlib.figure import Figure
 
-    rates = sorted({run["rate"] for run in runs})
-    methods = sorted({run["method"] for run in runs})
-    columns = min(len(rates), PANELS_IN_A_ROW)
-    rows = math.ceil(len(rates) / columns)
-    figure = Figure(figsize=(3 * columns, 2.6 * rows), layout="constrained")
-    panels: dict[float, Any] = {}
-    for number, rate in enumerate(rates, 1):
-        panels[rate] = figure.add_subplot(rows, columns, number, sharey=panels.get(rates[0]))
-    for (method, rate), group in by_method_and_rate(runs).items():
-        losses = [fmean(step) for step in zip(*(run["curve"] for run in group), strict=True)]
-        steps = range(1, len(losses) + 1)
-        smooth = [fmean(losses[max(0, step - SMOOTHING_STEPS) : step]) for step in steps]
-        panels[rate].plot(steps, smooth, label=method, color=f"C{methods.index(method)}")
-        panels[rate].set(title=f"lr {rate:g}", xlabel="step")
-        panels[rate].legend(frameon=False)
-    figure.supylabel(f"training loss, mean of {SMOOTHING_STEPS} steps")
+    settings, methods = grouped(runs, *SETTING), sorted({run["method"] for run in runs})
+    columns = min(len(settings), 3)
+    rows = -(-len(settings) // columns)
+    figure = Figure(figsize=(3.4 * columns, 2.9 * rows), layout="constrained")
+    for number, ((model, task, steps), of_setting) in enumerate(settings.items(), 1):
+        panel = figure.add_subplot(rows, columns, number, xscale="log", xlabel="learning rate")
+        panel.set_title(f"{task}, {steps} steps\n{model.rpartition('/')[2]}", fontsize=10)
+        for (method,), group in grouped(of_setting, "method").items():
+            losses = {rate: fmean(run["test"] for run in each) for (rate,), each in grouped(group, "rate").items()}
+            panel.plot(list(losses), list(losses.values()), "o-", label=method, color=f"C{methods.index(method)}")
+        panel.legend(frameon=False)
+    figure.supylabel("test loss")
     figure.savefig(path, dpi=110)

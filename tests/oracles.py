@@ -8,18 +8,25 @@ import torch
 from torch.nn.functional import linear, silu
 
 
-def llama_logits(base, prompts, ids):
-    """Llama or Mistral on one unpadded example, in float64, from the weights alone."""
+def llama_logits(base, prompts, ids, saved=None):
+    """Llama or Mistral on one unpadded example, in float64, from the weights alone. `saved` is a V2 adapter's file."""
+    saved = {key.removeprefix("base_model.model."): tensor.double() for key, tensor in (saved or {}).items()}
     config, weights = base.config, {name: tensor.double() for name, tensor in base.state_dict().items()}
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     shared = [head // (heads // kv_heads) for head in range(heads)]
     rope_base = (getattr(config, "rope_parameters", None) or {}).get("rope_theta") or config.rope_theta
 
+    def gain(name):
+        return 1 + saved.get(f"{name}.adaption_scale", 0)
+
     def project(x, name):
-        return linear(x, weights[f"{name}.weight"], weights.get(f"{name}.bias"))
+        y = linear(x, weights[f"{name}.weight"], weights.get(f"{name}.bias")) * gain(name)
+        has_term = f"{name}.adaption_up" in saved
+        return y + x @ saved[f"{name}.adaption_down"].T @ saved[f"{name}.adaption_up"].T if has_term else y
 
     def normalise(x, name):
-        return weights[f"{name}.weight"] * x / (x.square().mean(-1, keepdim=True) + config.rms_norm_eps).sqrt()
+        size = (x.square().mean(-1, keepdim=True) + config.rms_norm_eps).sqrt()
+        return gain(name) * weights[f"{name}.weight"] * x / size
 
     def rotate(x):
         half = x.shape[-1] // 2
@@ -52,8 +59,24 @@ def llama_logits(base, prompts, ids):
     return project(normalise(x, "model.norm"), "lm_head")
 
 
-def llama_batch_logits(base, prompts, ids):
-    return torch.stack([llama_logits(base, prompts, row) for row in ids])
+def llama_batch_logits(base, prompts, ids, saved=None):
+    return torch.stack([llama_logits(base, prompts, row, saved) for row in ids])
+
+
+def with_scaled_outputs(base, saved):
+    """A copy of any model, whose modules compute what a V2 adapter's file says."""
+    model = copy.deepcopy(base)
+    for key, scale in saved.items():
+        path, _, kind = key.rpartition(".")
+
+        def change(module, args, output, scale=scale, path=path):
+            has_term = f"{path}.adaption_up" in saved
+            term = args[0] @ (saved[f"{path}.adaption_up"] @ saved[f"{path}.adaption_down"]).T if has_term else 0
+            return output * (1 + scale) + term
+
+        if kind == "adaption_scale":
+            model.get_submodule(path.removeprefix("base_model.model.")).register_forward_hook(change)
+    return model
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """The benchmarks run from end to end. Their timings are never asserted."""
 
 import json
+import statistics
 
 from tiny import needs
 from training import ROOT, TEXTS, python
@@ -16,11 +17,15 @@ def test_cost():
 
 def test_learning(base_folder, tmp_path):
     rows = tmp_path / "rows.jsonl"
-    rows.write_text("".join(json.dumps({"question": text, "answer": "w5 w6"}) + "\n" for text in TEXTS))
-    files = ["--data", rows, "--model", base_folder, "--output", tmp_path / "out"]
-    small = ["--test_rows", 2, "--validation_rows", 2, "--steps", 20, "--seeds", 0, "--rates", 1e-4, 1e-2]
-    python("-m", "benchmarks.learning", *files, *small, cwd=ROOT)
+    rows.write_text("".join(json.dumps({"text": text, "category": "w5_w6"}) + "\n" for text in TEXTS * 130))
+    files = ["--task", "banking77", "--data", rows, "--model", base_folder, "--output", tmp_path / "out"]
+    small = ["--methods", "v2", "lora_r16", "--steps", 10, "--seeds", 0, 1, "--rates", 2e-4, 4e-3]
+    table = python("-m", "benchmarks.learning", *files, *small, cwd=ROOT).stdout
     runs = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
-    losses = {(run["method"], run["rate"]): run["test"] for run in runs}
-    assert all(losses[method, 1e-2] < losses[method, 1e-4] for method in ("llama_adapter", "lora"))
+    for method in ("v2", "lora_r16"):
+        low, high = (
+            [run["test"] for run in runs if (run["method"], run["rate"]) == (method, rate)] for rate in (2e-4, 4e-3)
+        )
+        assert max(high) < min(low)
+        assert f"| 0.004 | 2 | {statistics.fmean(high):.3f} ± {statistics.stdev(high):.3f} |" in table
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")

@@ -8,7 +8,7 @@ import torch
 import transformers
 from packaging.version import Version
 
-from trl_gqa_adapter import AdapterError
+from trl_gqa_adapter import AdapterError, LlamaAdapterV2Config
 
 VOCAB = 96
 SHAPE = {
@@ -61,6 +61,10 @@ def prompt_config(**options):
     return peft.AdaptionPromptConfig(**{"adapter_len": 5, "adapter_layers": 2, "task_type": "CAUSAL_LM", **options})
 
 
+def v2_config(**options):
+    return LlamaAdapterV2Config(**{"adapter_layers": 2, "task_type": "CAUSAL_LM", **options})
+
+
 def lora_config(**options):
     return peft.LoraConfig(**{"r": 4, "target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM", **options})
 
@@ -74,8 +78,10 @@ def pretend_trained(model, adapter="default"):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if adapter in name.split("."):
-                step = torch.rand_like(parameter) * 0.5 + 0.4 if "gate" in name else torch.randn_like(parameter) * 0.2
                 owner, _, kind = name.rpartition(".")
+                is_gate = kind == "adaption_gate"
+                step = torch.rand_like(parameter) * 0.5 + 0.4 if is_gate else torch.randn_like(parameter) * 0.2
+                step = step / 8 if kind == "adaption_up" else step  # it meets a sum over the whole input
                 parameter.add_(step / model.get_submodule(owner).scale(kind) if "adaption_" in kind else step)
     return model
 

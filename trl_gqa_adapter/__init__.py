@@ -9,6 +9,7 @@ __version__ = "0.3.0"
 __all__ = [
     "AdapterError",
     "LlamaAdapterConfig",
+    "LlamaAdapterV2Config",
     "NEFTuneCallback",
     "PatchStatus",
     "SeamError",
@@ -22,13 +23,13 @@ __all__ = [
 if TYPE_CHECKING:
     from trl_gqa_adapter.neftune.callback import NEFTuneCallback
     from trl_gqa_adapter.registration.model_types import register_model_type
-    from trl_gqa_adapter.tuner.config import LlamaAdapterConfig
+    from trl_gqa_adapter.tuner.config import LlamaAdapterConfig, LlamaAdapterV2Config
 else:
 
     def __getattr__(name: str) -> object:
         """These names need torch, which `import trl_gqa_adapter.auto` must not load."""
         match name:
-            case "LlamaAdapterConfig":
+            case "LlamaAdapterConfig" | "LlamaAdapterV2Config":
                 from trl_gqa_adapter.tuner import config as home
             case "NEFTuneCallback":
                 from trl_gqa_adapter.neftune import callback as home

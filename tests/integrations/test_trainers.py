@@ -21,6 +21,7 @@ from tiny import (
     since,
     trainable,
     trained_adapter,
+    v2_config,
 )
 from training import (
     PAIRS,
@@ -38,10 +39,10 @@ from training import (
 )
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from trl_gqa_adapter import LlamaAdapterConfig, NEFTuneCallback
+from trl_gqa_adapter import LlamaAdapterConfig, LlamaAdapterV2Config, NEFTuneCallback
 
 current_trl = needs("0.26", "today's trainers", trl)
-CONFIGS = [prompt_config, lambda: LlamaAdapterConfig(task_type="CAUSAL_LM", gate="per_head")]
+CONFIGS = [prompt_config, lambda: LlamaAdapterConfig(task_type="CAUSAL_LM", gate="per_head"), v2_config]
 
 
 @pytest.mark.parametrize("packing", [False, True])
@@ -64,6 +65,7 @@ def with_spare_adapter(model, active):
 LAYOUTS = [
     lambda base: new_adapter(base, modules_to_save=["lm_head"]),
     lambda base: new_adapter(base, LlamaAdapterConfig(task_type="CAUSAL_LM")),
+    lambda base: new_adapter(base, v2_config(modules_to_save=["input_layernorm"])),
     lambda base: with_spare_adapter(new_adapter(base), "default"),
     lambda base: with_spare_adapter(new_adapter(base), "spare"),
 ]
@@ -110,14 +112,16 @@ def test_the_trainer_honours_autocast_adapter_dtype(base, tmp_path):
 
 
 @needs("4.57", "bitsandbytes on a CPU")
-@pytest.mark.parametrize("prepared", [False, True])
+@pytest.mark.parametrize(
+    ("prepared", "make_config"), [(False, prompt_config), (True, prompt_config), (False, v2_config)]
+)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("quantization", QUANTIZATIONS)
-def test_quantized_sft(base_folder, tmp_path, quantization, dtype, prepared):
+def test_quantized_sft(base_folder, tmp_path, quantization, dtype, prepared, make_config):
     config = transformers.BitsAndBytesConfig(**QUANTIZATIONS[quantization], bnb_4bit_compute_dtype=dtype)
     base = AutoModelForCausalLM.from_pretrained(base_folder, quantization_config=config, dtype=dtype, device_map="cpu")
     model = pretend_trained(
-        peft.get_peft_model(peft.prepare_model_for_kbit_training(base) if prepared else base, prompt_config())
+        peft.get_peft_model(peft.prepare_model_for_kbit_training(base) if prepared else base, make_config())
     )
     before = snapshot(model)
     trainer = sft_trainer(model, tmp_path, bf16=dtype == torch.bfloat16, learning_rate=2e-4, max_steps=2)
@@ -130,12 +134,13 @@ ROLLOUTS = {"num_generations": 2, "max_completion_length": 6, "beta": 0.1}
 
 
 @current_trl
+@pytest.mark.parametrize("config_class", [LlamaAdapterConfig, LlamaAdapterV2Config])
 @pytest.mark.parametrize("is_trained", [False, True])
 @pytest.mark.parametrize(
     ("method", "columns", "options"), [("DPO", PAIRS, {}), ("KTO", UNPAIRED, {}), ("GRPO", {"prompt": TEXTS}, ROLLOUTS)]
 )
-def test_preference_and_rl_trainers(base_folder, tmp_path, method, columns, options, is_trained):
-    base, config = AutoModelForCausalLM.from_pretrained(base_folder), LlamaAdapterConfig(task_type="CAUSAL_LM")
+def test_preference_and_rl_trainers(base_folder, tmp_path, method, columns, options, is_trained, config_class):
+    base, config = AutoModelForCausalLM.from_pretrained(base_folder), config_class(task_type="CAUSAL_LM")
     model, config = (trained_adapter(base, config), None) if is_trained else (base, config)
     trainer = trl_trainer(method, model, columns, tmp_path, config, **options)
     start = saved_prompts(trainer.model)
@@ -157,12 +162,13 @@ def test_preference_and_rl_trainers(base_folder, tmp_path, method, columns, opti
 
 
 @current_trl
+@pytest.mark.parametrize("make_config", [prompt_config, v2_config])
 @pytest.mark.parametrize("is_trained", [False, True])
-def test_reward_trainer(base_folder, tmp_path, is_trained):
+def test_reward_trainer(base_folder, tmp_path, is_trained, make_config):
     def load():
         return AutoModelForSequenceClassification.from_pretrained(base_folder, num_labels=1)
 
-    config = prompt_config(task_type="SEQ_CLS")
+    config = make_config(task_type="SEQ_CLS")
     model, config = (trained_adapter(load(), config), None) if is_trained else (load(), config)
     trainer = trl_trainer("Reward", model, PAIRS, tmp_path, config)
     head = next(parameter for name, parameter in trainable(trainer.model).items() if "score" in name)

@@ -179,6 +179,15 @@ def test_resized_embeddings_come_back(tmp_path, extras, tied):
     )
 
 
+def test_layers_that_were_compiled_one_by_one(base, tmp_path):
+    model = trained_adapter(base, modules_to_save=["down_proj"])
+    expected, layers = logits(model), model.get_base_model().model.layers
+    for index, layer in enumerate(layers):
+        layers[index] = torch.compile(layer, backend="eager")
+    model.load_adapter(save(model, tmp_path), "default")
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(base, str(tmp_path))), expected)
+
+
 def test_loading_reads_the_tensors_once(base, tmp_path):
     folder, reads = save(trained_adapter(base), tmp_path), []
 

@@ -18,6 +18,7 @@ from tiny import (
     tiny_model,
     trainable,
     trained_adapter,
+    v2_config,
 )
 
 from trl_gqa_adapter import LlamaAdapterConfig
@@ -44,8 +45,10 @@ class Session:
         return f"n{self.count}x"  # older PEFT matches names as substrings
 
     def prompt(self, may_have_extras=True):
-        extras = self.draw.choice([None, ["lm_head"], ["down_proj"]]) if may_have_extras else None
+        extras = self.draw.choice([None, ["lm_head"], ["model.norm"]]) if may_have_extras else None
         options = {"adapter_layers": self.draw.randint(1, 3), "modules_to_save": extras, "task_type": "CAUSAL_LM"}
+        if since("0.7", peft) and self.draw.random() < 0.3:
+            return v2_config(**{**options, "adapter_layers": self.draw.randint(0, 2)})
         return self.draw.choice([prompt_config, LlamaAdapterConfig])(**options)
 
     def switch(self):

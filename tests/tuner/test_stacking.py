@@ -23,6 +23,7 @@ from tiny import (
     tiny_model,
     trainable,
     trained_adapter,
+    v2_config,
 )
 from training import PAIRS, assert_same, evaluate_every, plain_trainer, snapshot, trl_trainer
 
@@ -30,11 +31,13 @@ from trl_gqa_adapter import AdapterError, LlamaAdapterConfig, unpatch
 
 HEAD = {"modules_to_save": ["lm_head"]}
 SAVE_ONCE = {"max_steps": 1, "save_strategy": "steps", "save_steps": 1}
+wraps_projections = needs("0.7", "LoRA beside V2", peft)
 has_tokens = needs("0.15", "trainable_token_indices", peft)
 CONFIGS = {
     "prompt": prompt_config,
     "prompt+head": lambda: LlamaAdapterConfig(task_type="CAUSAL_LM", **HEAD),
     "prompt+tokens": lambda: prompt_config(trainable_token_indices=IDS[0, :2].tolist()),
+    "v2": v2_config,
     "lora": lambda: lora_config(target_modules=["q_proj", "k_proj", "o_proj"]),
     "lora+head": lambda: lora_config(**HEAD),
     "tuning": lambda: peft.PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM"),
@@ -45,6 +48,8 @@ STACKS = [
     ("prompt+head", "lora"),
     ("prompt+head", "lora+head"),
     pytest.param("prompt+tokens", "lora", marks=has_tokens),
+    pytest.param("v2", "lora", marks=wraps_projections),
+    pytest.param("lora", "v2", marks=wraps_projections),
     ("lora", "prompt"),
     ("lora+head", "prompt"),
     ("lora+head", "prompt+head"),

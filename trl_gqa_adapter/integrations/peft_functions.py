@@ -17,6 +17,7 @@ from trl_gqa_adapter.tuner.extra_modules import other_methods_layers
 from trl_gqa_adapter.tuner.in_place import activate, add_in_place, plan_in_place
 from trl_gqa_adapter.tuner.peft_tuner import AdaptionPromptTuner
 from trl_gqa_adapter.tuner.record import Adapter, record_of
+from trl_gqa_adapter.tuner.scale import check_can_share_projections, has_scales
 from trl_gqa_adapter.tuner.stacking import adapters_below, check_adapters_below, uncover
 from trl_gqa_adapter.tuner.stock import check_fits_stock, runs_on_stock_peft
 
@@ -86,6 +87,7 @@ def inject_adapter_in_model(original: Callable[..., Any], *args: Any, **kwargs: 
     record = record_of(model)
     if record is None or record.manager == "nobody":
         return original(*args, **kwargs)
+    check_can_share_projections(record.part_plans, meets_other_layers=True)
     has_wrappers = getattr(config, "modules_to_save", None) or getattr(config, "trainable_token_indices", None)
     if name in record.adapters and (record.manager == "transformers" or has_wrappers or record.wrappers):
         raise AdapterError(f"The model already has an adapter named {name!r}.")
@@ -105,6 +107,16 @@ def checked_names_below(model: nn.Module, config: PeftConfig) -> list[str]:
     wanted = recorded_below(config)
     check_adapters_below(model, config, wanted)
     return [lower.name for lower in adapters_below(model, config)] if wanted else []
+
+
+def merge(original: Callable[..., Any], tuner: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """`merge_adapter()` and `merge_and_unload()` of another method's tuner."""
+    if (record := record_of(tuner)) is not None and has_scales(record.part_plans):
+        raise AdapterError(
+            "This adapter cannot be merged while a LlamaAdapterV2Config scales the same projections: the scales would "
+            "then apply to it too. Keep the two apart, or merge the V2 adapter before you stack on it."
+        )
+    return original(tuner, *args, **kwargs)
 
 
 def unload(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -13,6 +13,7 @@ from trl_gqa_adapter.tuner.config import is_prompt_config
 from trl_gqa_adapter.tuner.peft_tuner import AdaptionPromptTuner, check_has_no_prompts, tuner_of
 from trl_gqa_adapter.tuner.plan import make_plan
 from trl_gqa_adapter.tuner.record import record_of, records_in
+from trl_gqa_adapter.tuner.scale import check_can_share_projections
 from trl_gqa_adapter.tuner.stacking import adapters_below, check_training_can_be_saved, covering
 from trl_gqa_adapter.tuner.stock import check_fits_stock, runs_on_stock_peft
 
@@ -50,6 +51,7 @@ def init(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     inner = tuner.model if (tuner := tuner_of(model)) is not None else model
     with ExitStack() as undo_on_failure:
         for record in records_in(inner):
+            check_can_share_projections(record.part_plans, not config.is_prompt_learning)
             undo_on_failure.enter_context(covering(inner, record))
         _call_with(original, INIT_ARGUMENTS, args, kwargs, model=inner)
     return None

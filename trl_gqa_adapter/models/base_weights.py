@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 INPUT_NORM_NAMES = ("input_layernorm", "operator_norm", "attention_layernorm", "attention_norm", "ln_1", "norm")
+SAMPLED_ROWS = 64
+USUAL_WEIGHT_SIZE = 0.02
 
 
 def compute_dtype(model: nn.Module) -> torch.dtype:
@@ -38,19 +40,42 @@ def input_unit(layer: nn.Module, width: int) -> float:
     signs[..., ::2] = -1  # zero mean and unit size, so that the norm's gain alone decides the output
     with _gathered(norm):
         size = norm(signs).float().square().mean().sqrt().item()
-    return 2.0 ** round(math.log2(size)) if 0 < size < math.inf else 1.0
+    return _nearest_power_of_two(size) or 1.0
+
+
+@torch.no_grad()
+def weight_unit(projection: nn.Module, config: object) -> float:
+    """The power of two nearest to the size of its weights, or if they cannot be read to the size they began with."""
+    with _gathered(projection):
+        matrix = _readable_weight(projection)
+        size = (
+            0.0 if matrix is None else matrix[:: -(-len(matrix) // SAMPLED_ROWS)].float().square().mean().sqrt().item()
+        )
+    usual = getattr(config, "initializer_range", None) or USUAL_WEIGHT_SIZE
+    return _nearest_power_of_two(size) or _nearest_power_of_two(usual) or 1.0
+
+
+def _nearest_power_of_two(size: float) -> float | None:
+    return 2.0 ** round(math.log2(size)) if 0 < size < math.inf else None
 
 
 @torch.no_grad()
 def projection_matrix(attention: nn.Module, name: str) -> Tensor | None:
     """A copy of this projection's weight, or None if the layer has none of its own or it cannot be read."""
     projection = getattr(attention, name, None)
-    if projection is None or not isinstance(getattr(projection, "weight", None), Tensor) or projection.weight.is_meta:
+    if projection is None:
         return None
     with _gathered(projection):
-        matrix = _dequantized(getattr(projection, "base_layer", projection))
-        shape = (getattr(projection, "out_features", None), getattr(projection, "in_features", None))
-        return matrix.to(torch.float32, copy=True) if matrix is not None and matrix.shape == shape else None
+        matrix = _readable_weight(getattr(projection, "base_layer", projection))
+        return None if matrix is None else matrix.to(torch.float32, copy=True)
+
+
+def _readable_weight(projection: Any) -> Tensor | None:
+    if not isinstance(getattr(projection, "weight", None), Tensor) or projection.weight.is_meta:
+        return None
+    matrix = _dequantized(projection)
+    shape = (getattr(projection, "out_features", None), getattr(projection, "in_features", None))
+    return matrix if matrix is not None and matrix.shape == shape else None
 
 
 def _dequantized(projection: Any) -> Tensor | None:

@@ -83,8 +83,9 @@ def to_saved(fields: Fields, config: PeftConfig) -> Fields:
         if has_extra_modules(config) or (isinstance(config, OwnConfig) and not config.stock_peft_can_load()):
             block["target_modules"], fields["target_modules"] = config.target_modules, NOT_FOR_STOCK
     if below := recorded_below(config):
-        block |= {"below": list(map(dataclasses.asdict, below)), "peft_type": fields["peft_type"]}
-        fields["peft_type"] = NOT_FOR_STOCK
+        block["below"] = list(map(dataclasses.asdict, below))
+    if below or (isinstance(config, OwnConfig) and config.file_format == 2):
+        block["peft_type"], fields["peft_type"] = fields["peft_type"], NOT_FOR_STOCK
     if block:
         block["format"] = 2 if "peft_type" in block else 1
         fields["auto_mapping"] = {**(fields.get("auto_mapping") or {}), OUR_KEY: block}

@@ -8,14 +8,19 @@ from trl_gqa_adapter.errors import AdapterError
 
 PEFT_PREFIX = "base_model.model."
 _HIDDEN_FROM_STATE_DICTS = re.compile(r"(?<![^.])(_fsdp_wrapped_module|_checkpoint_wrapped_module)(\.|$)")
-_OUTER_WRAPPERS = re.compile(r"^(base_model\.model\.|_orig_mod\.)+")
+_COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
+_PEFT_MODELS = re.compile(r"^(base_model\.model\.)+")
 _WRAPPED_BASE = re.compile(r"\.(original_module|(token_adapter\.)?base_layer)(?=\.)")
 _WITHIN_A_LAYER = re.compile(r"(?:.*\.)?(\d+\..*)")
 
 
 def plain_key(key: str) -> str:
     """The name that the tensor would have in the bare model."""
-    return _WRAPPED_BASE.sub("", _OUTER_WRAPPERS.sub("", key))
+    return _PEFT_MODELS.sub("", without_inner_wrappers(key))
+
+
+def without_inner_wrappers(key: str) -> str:
+    return _WRAPPED_BASE.sub("", _COMPILED.sub("", _HIDDEN_FROM_STATE_DICTS.sub("", key)))
 
 
 def is_wrapped_base(key: str) -> bool:

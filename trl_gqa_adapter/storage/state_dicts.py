@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.storage.checks import TOKEN_ROWS, CheckedTensors, base_tensors, embedding_paths
-from trl_gqa_adapter.storage.keys import Paths, plain_key
+from trl_gqa_adapter.storage.keys import Paths, plain_key, without_inner_wrappers
 from trl_gqa_adapter.tuner.extra_modules import token_layer
 from trl_gqa_adapter.tuner.record import Adapter
 
@@ -17,7 +17,8 @@ def saved_tensors(model: nn.Module, adapter: Adapter, state_dict: Mapping[str, T
     paths, saved = Paths(model), {}
     for plan, part in zip(adapter.plan.parts, adapter.parts, strict=True):
         for name in part.tensor_names:
-            saved[f"{paths[plan.host]}.{name}"] = _whole(state_dict, f"{paths[part]}.{name}") * part.scale(name)
+            key = without_inner_wrappers(f"{paths[plan.host]}.{name}")
+            saved[key] = _whole(state_dict, f"{paths[part]}.{name}") * part.scale(name)
     for saved_key, key, tensor in _extra_keys(paths, adapter):
         is_left_out_buffer = key not in state_dict and not isinstance(tensor, nn.Parameter)
         saved[saved_key] = tensor if is_left_out_buffer else _whole(state_dict, key)

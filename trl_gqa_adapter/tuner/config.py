@@ -9,9 +9,11 @@ import torch
 
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.decoder import Decoder
+from trl_gqa_adapter.models.sites import sites_of
 from trl_gqa_adapter.patch_state import require_patches
 from trl_gqa_adapter.tuner.part import PartPlan
 from trl_gqa_adapter.tuner.prompt import PromptPlan, PromptSteps
+from trl_gqa_adapter.tuner.scale import ScalePlan, ScaleSteps
 
 if TYPE_CHECKING:
 
@@ -43,6 +45,7 @@ else:
 FP32 = torch.finfo(torch.float32)
 SPARED_LOWEST_LAYERS = 2
 FALLBACK_CONTEXT_LENGTH = 2**16
+MOST_RANK = 1024
 CLASSIFIER_NAMES = ["classifier", "pre_classifier", "score"]
 HEAD_NAMES = {"SEQ_CLS": CLASSIFIER_NAMES, "TOKEN_CLS": CLASSIFIER_NAMES, "QUESTION_ANS": ["qa_outputs"]}
 
@@ -52,6 +55,7 @@ class OwnConfig(AdaptionPromptConfig):
     """A config that only this package can train. It behaves as a LoraConfig does, not as stock PEFT's prompts."""
 
     saved_as: ClassVar[str]  # the key of its own fields in adapter_config.json
+    file_format: ClassVar[int] = 1
 
     modules_to_save: list[str] | None = None
     trainable_token_indices: list[int] | dict[str, list[int]] | None = None
@@ -120,7 +124,51 @@ class LlamaAdapterConfig(OwnConfig):
         return self.gate == "scalar"
 
 
-OWN_CONFIGS: tuple[type[OwnConfig], ...] = (LlamaAdapterConfig,)
+@dataclass
+class LlamaAdapterV2Config(LlamaAdapterConfig):
+    """Prompts, a learned scale on the output of every projection and norm, and a low-rank term in every projection.
+
+    It takes LlamaAdapterConfig's fields too. Each step size says how much further than the learning rate a step moves
+    that tensor, and is a power of two.
+
+    Args:
+        adapter_layers: As in LlamaAdapterConfig, or 0 for no prompts. Such an adapter merges into a plain model.
+        rank: That of the low-rank term, or 0 for none.
+        scale_step: For the scales, which multiply an output by 1 + scale.
+        down_step: For the low-rank term's first matrix, which starts as a standard normal draw.
+        up_step: For its second, which starts at zero, in units of the projection's own weights.
+    """
+
+    saved_as: ClassVar[str] = "llama_adapter_v2"
+    file_format: ClassVar[int] = 2
+
+    prompt_scale: float = 16.0
+    rank: int = 1
+    scale_step: float = 4.0
+    down_step: float = 64.0
+    up_step: float = 4.0
+
+    def check_fields(self) -> None:
+        super().check_fields()
+        for field in ("scale_step", "down_step", "up_step"):
+            _check_scale(field, getattr(self, field))
+        self.rank = _count("rank", self.rank, 0, MOST_RANK, "")
+
+    def plan_parts(self, decoder: Decoder) -> list[PartPlan]:
+        has_prompts = self.adapter_layers != 0 or isinstance(self.adapter_layers, bool)
+        parts = super().plan_parts(decoder) if has_prompts else []
+        steps = ScaleSteps(self.scale_step, self.down_step, self.up_step)
+        for index, layer in enumerate(decoder.layers):
+            parts += [
+                ScalePlan(decoder, index, each.module, each.path, each, self.rank, steps) for each in sites_of(layer)
+            ]
+        return parts
+
+    def stock_peft_can_load(self) -> bool:
+        return False
+
+
+OWN_CONFIGS: tuple[type[OwnConfig], ...] = (LlamaAdapterConfig, LlamaAdapterV2Config)
 
 
 def is_prompt_config(config: object) -> TypeGuard[AdaptionPromptConfig]:
@@ -132,8 +180,10 @@ def plan_prompts(
 ) -> list[PartPlan]:
     context = getattr(decoder.config, "max_position_embeddings", None) or FALLBACK_CONTEXT_LENGTH
     depth = len(decoder.attentions)
-    config.adapter_layers = _count("adapter_layers", config.adapter_layers, depth, "its softmax-attention layers")
-    config.adapter_len = _count("adapter_len", config.adapter_len, context, "its context length")
+    config.adapter_layers = _count(
+        "adapter_layers", config.adapter_layers, 1, depth, " (the model's softmax-attention layers)"
+    )
+    config.adapter_len = _count("adapter_len", config.adapter_len, 1, context, " (the model's context length)")
     return [
         PromptPlan(decoder, index, attention, decoder.attention_name, config.adapter_len, has_gate_per_head, steps)
         for index, attention in list(decoder.attentions.items())[-config.adapter_layers :]
@@ -150,9 +200,9 @@ def has_extra_modules(config: AdaptionPromptConfig) -> bool:
     return bool(config.trainable_token_indices or set(config.modules_to_save or ()) - set(head_names(config)))
 
 
-def _count(field: str, value: object, limit: int, what: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= limit:
-        raise AdapterError(f"{field} must be a whole number from 1 to {limit} for this model ({what}), not {value!r}.")
+def _count(field: str, value: object, least: int, limit: int, what: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= limit:
+        raise AdapterError(f"{field} must be a whole number from {least} to {limit}{what}, not {value!r}.")
     return int(value)
 
 

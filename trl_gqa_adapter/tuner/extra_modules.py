@@ -13,6 +13,7 @@ from trl_gqa_adapter.errors import AdapterError, installed_version
 from trl_gqa_adapter.models.decoder import Decoder
 from trl_gqa_adapter.tuner.config import AdaptionPromptConfig, head_names
 from trl_gqa_adapter.tuner.layer import AdaptionLayer
+from trl_gqa_adapter.tuner.part import PartPlan
 
 Wrapper = Any  # a ModulesToSaveWrapper or a TrainableTokensWrapper
 WRAPPER_CLASS = getattr(other, "AuxiliaryTrainingWrapper", other.ModulesToSaveWrapper)
@@ -43,6 +44,22 @@ def check_extra_modules(model: nn.Module, config: AdaptionPromptConfig, decoder:
     for name in tokens if isinstance(tokens, dict) else ():
         if not modules_named(model, name):
             raise AdapterError(f"trainable_token_indices names {name!r}, but the model has no such module.")
+
+
+def outside_saved_modules(model: nn.Module, config: AdaptionPromptConfig, parts: list[PartPlan]) -> list[PartPlan]:
+    """A module that trains whole needs no part. PEFT would copy one along with the module, out of our reach."""
+    names = config.modules_to_save or []
+    whole = {each for name in names for _, module in modules_named(model, name) for each in module.modules()}
+    parts = [part for part in parts if part.host not in whole]
+    hosts = {part.host for part in parts}
+    for path, module in model.named_modules() if names else ():
+        is_copied = path.endswith(tuple(names))  # most releases of PEFT take "norm" to name input_layernorm too
+        if is_copied and any(each in hosts or "adaption" in each._modules for each in module.modules()):
+            raise AdapterError(
+                f"modules_to_save would copy {path}, which an adapter scales. If that was not meant, give a longer "
+                "name, such as 'model.norm' for 'norm'."
+            )
+    return parts
 
 
 def other_methods_layers(model: nn.Module) -> list[Any]:

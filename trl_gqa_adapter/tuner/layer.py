@@ -17,10 +17,9 @@ if TYPE_CHECKING:
 else:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-CANNOT_MERGE = (
-    "An adaption prompt cannot be merged into the base weights: it is a second softmax over keys of its own, which no "
-    "change to a projection reproduces. Keep the adapter beside the base with save_pretrained(), or drop it with "
-    "unload()."
+CANNOT_MERGE_FOR_A_WHILE = (
+    "An adaption prompt cannot be merged, since it is a second softmax, and a merge of V2's scales cannot be undone "
+    "exactly. For an adapter without prompts, use merge_and_unload()."
 )
 
 
@@ -57,7 +56,7 @@ class SwitchableLayer(AdaptionLayer, BaseTunerLayer):
         self._disable_adapters = not enabled
 
     def merge(self, *args: object, **kwargs: object) -> NoReturn:
-        raise AdapterError(CANNOT_MERGE)
+        raise AdapterError(CANNOT_MERGE_FOR_A_WHILE)
 
     def get_base_layer(self) -> NoReturn:
         raise AttributeError("An AdaptionLayer wraps no layer.")  # so that hasattr(layer, "weight") is False

@@ -16,13 +16,14 @@ from trl_gqa_adapter.models.decoder import Decoder
 class Part(nn.Module):
     """One adapter's tensors at one place in the model, each held divided by its scale, which is a power of two.
 
-    It is a module with a `forward` because offloading and ZeRO-3 fetch a module's parameters only when it is called.
+    Each kind has a `forward`, because offloading and ZeRO-3 fetch a module's parameters only when it is called.
     """
 
     scales: Tensor
 
-    def __init__(self, values: Mapping[str, Tensor], scales: Mapping[str, float]) -> None:
+    def __init__(self, values: Mapping[str, Tensor], scales: Mapping[str, float], unit: float | None = None) -> None:
         super().__init__()
+        self.unit = unit  # the size in the base that the scales were set from, if they were
         self.tensor_names = tuple(values)
         for name, value in values.items():
             # Set directly: under init_empty_weights, register_parameter would send these few values to the meta device.
@@ -33,8 +34,8 @@ class Part(nn.Module):
         self._before_cast: dict[str, Tensor] = {}
         self._remember_full_precision()
 
-    def forward(self) -> list[Tensor]:
-        """The true values, in the order of `tensor_names`."""
+    def true_values(self) -> list[Tensor]:
+        """In the order of `tensor_names`."""
         scales = self.scales.clone()  # DDP rewrites buffers in place, between two forward passes too
         return [getattr(self, name) * scales[index] for index, name in enumerate(self.tensor_names)]
 
@@ -92,6 +93,16 @@ class PartPlan(ABC):
     @abstractmethod
     def attach(self, handles: list[RemovableHandle]) -> None:
         """Hook the host so that its active parts apply, and add each hook's handle to `handles`."""
+
+    @abstractmethod
+    def prepare_fold(self, part: Part) -> Callable[[], None]:
+        """The step that writes the part into the base's weights. Raises, having changed nothing, if there is none."""
+
+    def earlier_unit(self) -> float | None:
+        """A host's parts share one, even if the base has trained since: TRL copies raw values between them."""
+        layer = self.host._modules.get("adaption")
+        parts = () if layer is None else layer.modules()
+        return next((part.unit for part in parts if isinstance(part, Part) and part.unit), None)
 
     def zeros(self) -> dict[str, Tensor]:
         dtype = torch.promote_types(compute_dtype(self.decoder.owner), torch.float32)

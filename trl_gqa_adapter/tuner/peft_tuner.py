@@ -13,7 +13,8 @@ from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.base_weights import compute_dtype
 from trl_gqa_adapter.tuner import extra_modules
 from trl_gqa_adapter.tuner.config import AdaptionPromptConfig
-from trl_gqa_adapter.tuner.layer import CANNOT_MERGE, as_names
+from trl_gqa_adapter.tuner.layer import CANNOT_MERGE_FOR_A_WHILE, as_names
+from trl_gqa_adapter.tuner.lower_adapters import PinnedModules
 from trl_gqa_adapter.tuner.plan import Plan, make_plan
 from trl_gqa_adapter.tuner.record import Record, check_name, record_of
 from trl_gqa_adapter.tuner.stacking import new_record
@@ -135,10 +136,27 @@ class AdaptionPromptTuner(nn.Module):
         record.unfreeze_base(self.model)
         return self.model
 
-    def merge_and_unload(self, *args: object, **kwargs: object) -> NoReturn:
-        raise AdapterError(CANNOT_MERGE)
+    def merge_and_unload(
+        self, progressbar: bool = False, safe_merge: bool = False, adapter_names: list[str] | None = None
+    ) -> nn.Module:
+        """Write the active adapters, or the named ones, into the base. It stays frozen, as it does after LoRA's."""
+        record, names = self.own_record(), self.active_adapters if adapter_names is None else adapter_names
+        adapters = [record.adapter(name) for name in names]
+        folds = [plan.prepare_fold(part) for a in adapters for plan, part in zip(a.plan.parts, a.parts, strict=True)]
+        if not all(parameter.isfinite().all() for adapter in adapters for parameter in adapter.parameters()):
+            raise AdapterError("Cannot merge an adapter that holds NaN or inf. Its run has probably diverged.")
+        for fold in folds:
+            fold()
+        self.set_adapter(names, inference_mode=True)
+        self.enable_adapter_layers()
+        PinnedModules().pin(self.model, record.wrappers)  # and never release them
+        record.remove(self.model)
+        return self.model
 
-    merge_adapter = unmerge_adapter = merge_and_unload
+    def merge_adapter(self, *args: object, **kwargs: object) -> NoReturn:
+        raise AdapterError(CANNOT_MERGE_FOR_A_WHILE)
+
+    unmerge_adapter = merge_adapter
 
     # PeftModel calls the three methods below.
 

@@ -8,8 +8,9 @@ from torch import nn
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.decoder import Decoder, find_supported_decoder
 from trl_gqa_adapter.tuner.config import AdaptionPromptConfig, OwnConfig, head_names, plan_prompts
-from trl_gqa_adapter.tuner.extra_modules import check_extra_modules
+from trl_gqa_adapter.tuner.extra_modules import check_extra_modules, other_methods_layers, outside_saved_modules
 from trl_gqa_adapter.tuner.part import Part, PartPlan
+from trl_gqa_adapter.tuner.scale import check_can_share_projections
 from trl_gqa_adapter.tuner.sources import remember_source, source_of
 
 
@@ -47,6 +48,8 @@ def make_plan(model: nn.Module, config: AdaptionPromptConfig) -> Plan:
     config.target_modules = decoder.attention_name
     check_extra_modules(model, config, decoder)
     config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *head_names(config)])) or None
+    parts = outside_saved_modules(model, config, parts)
+    check_can_share_projections(parts, bool(other_methods_layers(model)))
     if source is not None:
         remember_source(config, source)
     return Plan(config, decoder, parts, source)

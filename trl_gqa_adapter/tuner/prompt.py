@@ -1,20 +1,29 @@
 """The part that makes LLaMA-Adapter: a prompt and its gate in one attention layer."""
 
 from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from trl_gqa_adapter.attention import dispatch_seam, hook_seam
+from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.base_weights import input_unit
 from trl_gqa_adapter.tuner.part import Part, PartPlan
 from trl_gqa_adapter.tuner.prompt_start import with_strong_keys
 
 PROMPT, GATE = "adaption_prompt", "adaption_gate"
+CANNOT_MERGE = (
+    "An adaption prompt cannot be merged into the base weights: it is a second softmax over keys of its own, which no "
+    "change to a projection reproduces. Keep the adapter beside the base with save_pretrained(), or drop it with "
+    "unload(). A LlamaAdapterV2Config with adapter_layers=0 has no prompts, and merges."
+)
 
 
 class GatedPrompt(Part):
-    unit: float | None = None  # the size of the layer's input that its scales were set from, if they were
+    def forward(self) -> list[Tensor]:
+        return self.true_values()
 
 
 @dataclass(frozen=True)
@@ -42,17 +51,13 @@ class PromptPlan(PartPlan):
         draw = torch.randn_like(values[PROMPT])
         if self.steps is None:
             return GatedPrompt({**values, PROMPT: draw}, {PROMPT: 1.0, GATE: 1.0})
-        unit = self._unit()
+        unit = self.earlier_unit() or input_unit(self.decoder.layers[self.index], draw.shape[-1])
         start = (draw if will_be_overwritten else with_strong_keys(draw, self.host)) * (unit * self.steps.prompt_std)
         scales = {PROMPT: unit * self.steps.prompt_scale, GATE: self.steps.gate_scale}
-        part = GatedPrompt({**values, PROMPT: start}, scales)
-        part.unit = unit
-        return part
+        return GatedPrompt({**values, PROMPT: start}, scales, unit)
 
-    def _unit(self) -> float:
-        """One for all of a layer's prompts, even if its norm has trained since: TRL copies raw values between them."""
-        earlier = (part.unit for part in self.host.modules() if isinstance(part, GatedPrompt) and part.unit)
-        return next(earlier, None) or input_unit(self.decoder.layers[self.index], self.decoder.config.hidden_size)
+    def prepare_fold(self, part: Part) -> NoReturn:
+        raise AdapterError(CANNOT_MERGE)
 
     def attach(self, handles: list[RemovableHandle]) -> None:
         if self.decoder.has_dispatch:

@@ -13,7 +13,7 @@ from trl_gqa_adapter.tuner import backward, extra_modules
 from trl_gqa_adapter.tuner.extra_modules import Wrapper, keeping_requires_grad
 from trl_gqa_adapter.tuner.layer import AdaptionLayer, attach_layer, detach_layer
 from trl_gqa_adapter.tuner.lower_adapters import LowerAdapter, PinnedModules
-from trl_gqa_adapter.tuner.part import Part
+from trl_gqa_adapter.tuner.part import Part, PartPlan
 from trl_gqa_adapter.tuner.plan import Plan
 
 ATTRIBUTE = "adaption_record"
@@ -66,6 +66,10 @@ class Record:
     @property
     def wrappers(self) -> list[Wrapper]:
         return list(dict.fromkeys(wrapper for adapter in self.adapters.values() for wrapper in adapter.wrappers))
+
+    @property
+    def part_plans(self) -> list[PartPlan]:
+        return [part for adapter in self.adapters.values() for part in adapter.plan.parts]
 
     def adapter(self, name: str) -> Adapter:
         if name not in self.adapters:
