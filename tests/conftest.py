@@ -10,6 +10,20 @@ import trl_gqa_adapter
 import trl_gqa_adapter.auto
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where tests/gpu runs")
+
+
+def pytest_configure(config):
+    if config.getoption("device") == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError("--device cuda was given, but torch sees no GPU.")
+
+
+@pytest.fixture
+def device(request):
+    return torch.device("cuda", 0) if request.config.getoption("device") == "cuda" else torch.device("cpu")
+
+
 @pytest.fixture(autouse=True)
 def fresh_state(monkeypatch):
     if not since("4.47"):  # these Trainers cannot read their own rng_state.pth under torch 2.6 and later

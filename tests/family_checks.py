@@ -20,6 +20,9 @@ from tiny import (
 )
 
 from trl_gqa_adapter import LlamaAdapterConfig, LlamaAdapterV2Config
+from trl_gqa_adapter.models.decoder import find_decoder
+from trl_gqa_adapter.models.norms import listed_offset, measured_offset
+from trl_gqa_adapter.models.sites import sites_of
 
 
 def prompts_by_path(model):
@@ -35,6 +38,9 @@ def check_family(base, folder, use_cache=True):
     ours = {"adapter_layers": 2, "task_type": "CAUSAL_LM"}
     for config in (prompt_config(), LlamaAdapterConfig(**ours, gate="per_head"), LlamaAdapterV2Config(**ours)):
         check_config(base, config, folder, use_cache)
+
+    norms = [site.module for layer in find_decoder(base).layers for site in sites_of(layer) if not site.input_width]
+    assert list(map(listed_offset, norms)) == list(map(measured_offset, norms))
 
     model = pretend_trained(new_adapter(base, LlamaAdapterV2Config(adapter_layers=0)))
     expected, merged = logits(model), model.merge_and_unload()

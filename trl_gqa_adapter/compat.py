@@ -23,6 +23,12 @@ def parameter_names(function: Callable[..., object]) -> tuple[str, ...]:
     return tuple(inspect.signature(function).parameters)
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Whether offloading or a checkpoint is taking the tensors that autograd saves. Before torch 2.8, it may be."""
+    top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return not is_compiling() and (top_hooks is None or top_hooks(True) is not None)
+
+
 def tuner_registry() -> MutableMapping[str, Any]:
     from peft import peft_model
 

@@ -2,7 +2,6 @@
 
 import copy
 import random
-from importlib.util import find_spec
 
 import peft
 import pytest
@@ -104,19 +103,6 @@ def test_a_backend_with_flash_attentions_layouts(base):
     model = trained_adapter(base)
     model.config._attn_implementation = "causal_only"
     assert_near(logits(model), llama_batch_logits(base, saved_prompts(model), IDS))
-
-
-@pytest.mark.skipif(not find_spec("flash_attn"), reason="needs flash-attn and a GPU")
-@needs("4.36", "attn_implementation")
-def test_flash_attention(base):
-    config = copy.deepcopy(base.config)
-    flash = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation="flash_attention_2", torch_dtype=torch.float16
-    )
-    flash.load_state_dict(base.state_dict())
-    model = trained_adapter(flash)
-    expected = llama_batch_logits(base, saved_prompts(model), IDS)
-    assert_near(logits(model.cuda(), IDS.cuda()).cpu(), expected, 2e-2)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])

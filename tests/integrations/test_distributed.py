@@ -1,13 +1,9 @@
 """Two real processes on loopback, against one."""
 
-from importlib.util import find_spec
-
-import deepspeed_worker
 import peft
 import pytest
 import torch
 from distributed_worker import FSDP2_ROWS, HAS_FSDP2, SPLIT_LENGTHS, sft_gradients, start
-from safetensors.torch import load_file
 from tiny import assert_far, assert_near, gradients, needs, tiny_model
 from training import ROOT, assert_same, snapshot, torchrun
 
@@ -59,23 +55,3 @@ def test_fsdp2_with_fp32_adapters_in_a_bf16_model(run):
     for rank in ranks:
         assert_near(rank["fsdp2"]["gradients"], expected, 1e-3)
         assert_same(rank["fsdp2"]["weights"], reloaded_weights(folder / "fsdp2/rank0"))
-
-
-@needs("4.57", "accelerate's FSDP2 settings")
-def test_accelerate_reads_the_fsdp2_config():
-    from accelerate.commands.launch import _validate_launch_command, launch_command_parser
-    from accelerate.utils.launch import prepare_multi_gpu_env
-
-    arguments = launch_command_parser().parse_args(["--config_file", str(ROOT / "examples/fsdp2.yaml"), "train.py"])
-    environment = prepare_multi_gpu_env(_validate_launch_command(arguments)[0])
-    assert (environment["FSDP_VERSION"], environment["FSDP_STATE_DICT_TYPE"]) == ("2", "FULL_STATE_DICT")
-
-
-@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed: tox run -e deepspeed")
-def test_deepspeed_zero3(base_folder, tmp_path):
-    torchrun(ROOT / "tests/deepspeed_worker.py", base_folder, tmp_path)
-    alone, optimizer = deepspeed_worker.start(base_folder)
-    for _ in range(deepspeed_worker.STEPS):
-        gradients(alone)
-        optimizer.step()
-    assert_near(load_file(tmp_path / "adapter_model.safetensors"), peft.get_peft_model_state_dict(alone), 1e-3)

@@ -167,6 +167,7 @@ def test_calling_forward_directly_raises(base):
         logits(model)
 
 
+@needs("4.48", "the attention dispatch")
 def test_patching_again_mends_a_seam_that_another_library_overwrote(base):
     model = trained_adapter(base)
     expected = logits(model)
@@ -180,6 +181,16 @@ def test_patching_again_mends_a_seam_that_another_library_overwrote(base):
     unpatch()
     patch()
     assert torch.equal(logits(model), expected)
+
+
+@pytest.mark.parametrize("calls_ours", [False, True])
+def test_a_rotation_that_another_library_put_in_later(base, monkeypatch, calls_ours):
+    """As Liger does when the Trainer starts."""
+    model, current, calls = trained_adapter(base), modeling_llama.apply_rotary_pos_emb, []
+    expected, rotate = logits(model), current if calls_ours else getattr(current, "__wrapped__", current)
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda *args: calls.append(1) or rotate(*args))
+    assert torch.equal(logits(model), expected) and calls
+    unpatch()
 
 
 def test_the_extended_config_is_still_a_dataclass():

@@ -16,6 +16,7 @@ from tiny import (
     prompt_config,
     tiny_model,
     trained_adapter,
+    v2_config,
 )
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -198,3 +199,20 @@ def test_the_cut_holds_on_other_families(model_type):
     with BackwardCount() as count:
         gradients(model, input_ids=IDS, **({"token_type_ids": 0 * IDS} if model_type == "gemma3" else {}))
     assert count.layers == 1
+
+
+@needs("4.57", "TRL's activation offloading")
+@pytest.mark.parametrize("make_config", [prompt_config, v2_config])
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "granite", "olmo2"])
+def test_the_backward_pass_takes_back_every_saved_tensor(model_type, make_config):
+    """TRL's activation offloading keeps each one until then, and starts afresh only when it has none left."""
+    model, kept = trained_adapter(family_model(model_type), make_config()).train(), {}
+    model.enable_input_require_grads()
+
+    def keep(tensor):
+        kept[key := object()] = tensor.detach()
+        return key
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, kept.pop):
+        assert all(gradient.any() for gradient in gradients(model).values())
+    assert not kept

@@ -10,11 +10,13 @@ from tiny import (
     gradients,
     logits,
     new_adapter,
+    prompt_config,
     save,
     saved_prompts,
     tiny_model,
     trainable,
     trained_adapter,
+    v2_config,
 )
 from training import assert_same, snapshot
 
@@ -84,3 +86,13 @@ def test_stock_peft_never_trains_it(base):
     unpatch()
     with pytest.raises(SeamError, match="trl_gqa_adapter.auto"):
         new_adapter(base, LlamaAdapterConfig(adapter_layers=1, task_type="CAUSAL_LM"))
+
+
+@pytest.mark.parametrize("make_config", [prompt_config, LlamaAdapterConfig, v2_config])
+def test_creating_and_loading_run_no_module_of_the_base(base, make_config, tmp_path):
+    folder = save(trained_adapter(base, make_config()), tmp_path)
+    bases = [copy.deepcopy(base) for _ in range(2)]
+    for module in (module for each in bases for module in each.modules() if not list(module.children())):
+        module.forward = lambda *args, **kwargs: pytest.fail("a module of the base was run")
+    created, loaded = peft.get_peft_model(bases[0], make_config()), peft.PeftModel.from_pretrained(bases[1], folder)
+    assert peft.get_peft_model_state_dict(created).keys() == peft.get_peft_model_state_dict(loaded).keys()

@@ -21,6 +21,7 @@ from trl_gqa_adapter.attention.prompt_states import (
     project_keys,
     prompts_of,
 )
+from trl_gqa_adapter.attention.second_call import without_saved_tensor_hooks
 from trl_gqa_adapter.compat import named_arguments
 from trl_gqa_adapter.models.families import KeySource
 
@@ -118,7 +119,8 @@ def probe_keys(attention: Any, prompt: Tensor, inputs: dict[str, Any]) -> tuple[
     for name, shape in (("position_ids", (1, length)), ("cache_position", (length,))):
         if name in inputs:
             arguments[name] = torch.zeros(shape, dtype=torch.long, device=prompt.device)
-    attention.forward(**arguments)
+    with without_saved_tensor_hooks():
+        attention.forward(**arguments)
     check_reached_once(attention, probe.times)
     return probe.keys[0], probe.values[0]
 

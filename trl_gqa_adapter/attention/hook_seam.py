@@ -4,7 +4,8 @@ The query is taken as it leaves the layer's own rotation, and the term is added 
 """
 
 import threading
-from collections.abc import Callable
+from functools import wraps
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -55,11 +56,36 @@ class AddTerm:
         return output, *args[1:]
 
 
-def record_query(rotate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    rotated = rotate(*args, **kwargs)
-    if _call.attention is not None:
-        _call.queries.append(rotated[0])
-    return rotated
+class RotationWrap:
+    """The edit that records the query. Liger overwrites the rotation when training starts, so it can be made again."""
+
+    def __init__(self, modeling: ModuleType) -> None:
+        self.modeling: Any = modeling
+
+    def apply(self) -> None:
+        rotate = self.original = self.modeling.apply_rotary_pos_emb
+
+        @wraps(rotate)
+        def recording(*args: Any, **kwargs: Any) -> Any:
+            earlier = _call.queries  # `rotate` may be another library's wrapper around this one's forerunner
+            rotated = rotate(*args, **kwargs)
+            if _call.attention is not None:
+                _call.queries = [*earlier, rotated[0]]
+            return rotated
+
+        self.wrapped = self.modeling.apply_rotary_pos_emb = recording
+        _rotation_wraps[self.modeling.__name__] = self
+
+    def is_in_place(self) -> bool:
+        return self.modeling.apply_rotary_pos_emb is self.wrapped
+
+    def undo(self) -> None:
+        del _rotation_wraps[self.modeling.__name__]
+        if self.is_in_place():
+            self.modeling.apply_rotary_pos_emb = self.original
+
+
+_rotation_wraps: dict[str, RotationWrap] = {}  # by the name of the modeling module
 
 
 class BeforeLayer:
@@ -69,6 +95,9 @@ class BeforeLayer:
 
     def __call__(self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.hook_output_projection(attention)  # another adapter may have replaced it
+        for wrap in _rotation_wraps.values():
+            if not wrap.is_in_place():
+                wrap.apply()
         prompts = active_prompt_states(attention, named_arguments(self.input_names, args, kwargs), project_keys)
         _call.begin(attention if prompts else None, prompts)
 

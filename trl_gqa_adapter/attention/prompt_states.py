@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_gqa_adapter.attention.maths import add_prompt_attention, fold_prompt
+from trl_gqa_adapter.attention.second_call import release_after_backward
 from trl_gqa_adapter.compat import is_compiling, parameter_names
 
 
@@ -64,6 +65,7 @@ def active_prompt_states(attention: nn.Module, inputs: dict[str, Any], read_keys
             hidden = inputs["hidden_states"]
             prompt, gate = module()
             keys, values = read_keys(attention, prompt.to(hidden.device, hidden.dtype), inputs)
+            release_after_backward(attention, keys, values)
             states = PromptStates(keys, values, gate.to(keys.device))
             if cache is not None and not is_compiling():  # a CUDA graph overwrites its outputs when it next runs
                 cache[module] = states

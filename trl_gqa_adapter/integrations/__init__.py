@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from . import peft_functions as peft_functions
     from . import peft_loading as peft_loading
     from . import peft_model as peft_model
+    from . import torch_fsdp as torch_fsdp
     from . import trainer as trainer
     from . import trainer_neftune as trainer_neftune
     from . import transformers_adapters as transformers_adapters

@@ -8,12 +8,13 @@ from torch.nn.modules.module import _IncompatibleKeys
 
 from trl_gqa_adapter.compat import named_arguments, parameter_names
 from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.models.shards import from_first_rank
 from trl_gqa_adapter.storage.checks import check_tensors
 from trl_gqa_adapter.storage.config_file import recorded_below
 from trl_gqa_adapter.storage.keys import PEFT_PREFIX
 from trl_gqa_adapter.storage.state_dicts import base_embeddings, load_tensors, saved_tensors
 from trl_gqa_adapter.tuner.config import PeftConfig, is_prompt_config
-from trl_gqa_adapter.tuner.extra_modules import other_methods_layers
+from trl_gqa_adapter.tuner.extra_modules import other_methods_layers, without_own_saving
 from trl_gqa_adapter.tuner.in_place import activate, add_in_place, plan_in_place
 from trl_gqa_adapter.tuner.peft_tuner import AdaptionPromptTuner
 from trl_gqa_adapter.tuner.record import Adapter, record_of
@@ -42,7 +43,8 @@ def get_state_dict(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     state_dict = model.state_dict() if named.get("state_dict") is None else named["state_dict"]
     saved = saved_tensors(model, adapter, state_dict)
     without_parts = {key: tensor for key, tensor in state_dict.items() if ".adaption." not in key}
-    return {**base_embeddings(model, original(**{**named, "state_dict": without_parts})), **saved}
+    with without_own_saving(adapter.wrappers):
+        return {**base_embeddings(model, original(**{**named, "state_dict": without_parts})), **saved}
 
 
 def set_state_dict(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -52,6 +54,7 @@ def set_state_dict(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     if model is None or tensors is None:
         return original(*args, **kwargs)
     if adapter is not None:
+        tensors = from_first_rank(adapter.parameters(), tensors)
         checked = check_tensors(model, adapter.plan, tensors, named.get("ignore_mismatched_sizes", False))
         load_tensors(model, adapter, checked)
         return _IncompatibleKeys([], [])

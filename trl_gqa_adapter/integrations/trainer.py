@@ -9,6 +9,7 @@ from peft import set_peft_model_state_dict
 from trl_gqa_adapter.compat import named_arguments
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.integrations.peft_loading import check_stacked_folder
+from trl_gqa_adapter.models.decoder import unwrapped
 from trl_gqa_adapter.storage.tensor_file import has_tensor_file, read_tensors
 from trl_gqa_adapter.tuner.peft_tuner import tuner_of
 from trl_gqa_adapter.tuner.record import record_of, records_in
@@ -56,7 +57,10 @@ def _load_every_adapter(trainer: Any, checkpoint: str | None) -> bool:
     """Load each adapter from its own folder. Returns whether the checkpoint was one for us to load."""
     model = _uncompiled(trainer)
     record = record_of(model)
-    if record is None or checkpoint is None or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+    if record is None or checkpoint is None:
+        return False
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        check_stacked_folder(unwrapped(model), checkpoint, {})
         return False
     if tuner_of(model) is not None:
         folders = {name: Path(checkpoint, "" if name == "default" else name) for name in record.adapters}

@@ -2,12 +2,15 @@
 
 import copy
 import math
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import peft
 import torch
 from torch import Tensor, nn
+
+from trl_gqa_adapter.models.decoder import base_of
+from trl_gqa_adapter.models.norms import listed_offset
+from trl_gqa_adapter.models.shards import gathered, is_dtensor, whole
 
 INPUT_NORM_NAMES = ("input_layernorm", "operator_norm", "attention_layernorm", "attention_norm", "ln_1", "norm")
 SAMPLED_ROWS = 64
@@ -28,25 +31,38 @@ def execution_device(module: nn.Module) -> torch.device:
     return torch.device(next(iter(planned + present), "cpu"))
 
 
+def input_norm(layer: nn.Module) -> Any:
+    norm = next((getattr(layer, name) for name in INPUT_NORM_NAMES if hasattr(layer, name)), None)
+    return None if norm is None else base_of(norm)
+
+
 @torch.no_grad()
-def input_unit(layer: nn.Module, width: int) -> float:
+def input_unit(layer: nn.Module) -> float:
     """The power of two nearest to the size of what the layer's input norm puts out, or 1 if that is unknown."""
-    norm: Any = next((getattr(layer, name) for name in INPUT_NORM_NAMES if hasattr(layer, name)), None)
-    norm = getattr(norm, "original_module", norm)  # not an adapter's trained copy of it
-    weight = getattr(norm, "weight", None)
-    if weight is None or (weight.is_meta and not hasattr(norm, "_hf_hook")):
+    if (norm := input_norm(layer)) is None:
         return 1.0
-    signs = torch.ones(1, 1, width, dtype=weight.dtype, device=execution_device(norm))
-    signs[..., ::2] = -1  # zero mean and unit size, so that the norm's gain alone decides the output
-    with _gathered(norm):
-        size = norm(signs).float().square().mean().sqrt().item()
+    with gathered(norm):
+        weight, bias = _values(norm, "weight"), _values(norm, "bias")
+        if weight is None:
+            return 1.0
+        output = weight.float().flatten() + listed_offset(norm)
+        output[::2] *= -1  # as for an input of zero mean and unit size
+        size = (output if bias is None else output + bias.flatten()).square().mean().sqrt().item()
     return _nearest_power_of_two(size) or 1.0
+
+
+def _values(module: Any, name: str) -> Tensor | None:
+    tensor = getattr(module, name, None)
+    if isinstance(tensor, Tensor) and tensor.is_meta:
+        offloaded = getattr(getattr(module, "_hf_hook", None), "weights_map", None)
+        tensor = None if offloaded is None else offloaded[name]
+    return whole(tensor) if isinstance(tensor, Tensor) else None
 
 
 @torch.no_grad()
 def weight_unit(projection: nn.Module, config: object) -> float:
     """The power of two nearest to the size of its weights, or if they cannot be read to the size they began with."""
-    with _gathered(projection):
+    with gathered(projection):
         matrix = _readable_weight(projection)
         size = (
             0.0 if matrix is None else matrix[:: -(-len(matrix) // SAMPLED_ROWS)].float().square().mean().sqrt().item()
@@ -65,8 +81,8 @@ def projection_matrix(attention: nn.Module, name: str) -> Tensor | None:
     projection = getattr(attention, name, None)
     if projection is None:
         return None
-    with _gathered(projection):
-        matrix = _readable_weight(getattr(projection, "base_layer", projection))
+    with gathered(projection):
+        matrix = _readable_weight(base_of(projection))
         return None if matrix is None else matrix.to(torch.float32, copy=True)
 
 
@@ -82,6 +98,8 @@ def _dequantized(projection: Any) -> Tensor | None:
     weight = projection.weight
     state = getattr(weight, "quant_state", None)
     # bitsandbytes quantizes a weight when it reaches its device, so one of its classes can still hold plain floats.
+    if is_dtensor(weight):
+        return whole(weight) if weight.is_floating_point() else None
     if state is None and weight.is_floating_point():
         return weight if type(weight).__name__ in ("Parameter", "Params4bit", "Int8Params") else None
     dequantize = getattr(getattr(peft.utils, "integrations", None), "dequantize_bnb_weight", None)  # from peft 0.10
@@ -93,12 +111,3 @@ def _dequantized(projection: Any) -> Tensor | None:
         weight.data = weight.data.to(getattr(state, "absmax", weight).device)
     matrix: Tensor = dequantize(weight, getattr(projection, "state", None))
     return matrix
-
-
-def _gathered(module: nn.Module) -> AbstractContextManager[object]:
-    """Undoes ZeRO-3's partitioning for a moment. PEFT's helper for this is missing from the two oldest rows."""
-    if not any(hasattr(parameter, "ds_id") for parameter in module.parameters()):
-        return nullcontext()
-    import deepspeed
-
-    return deepspeed.zero.GatheredParameters(list(module.parameters()))

@@ -100,13 +100,21 @@ def find_decoder(model: nn.Module) -> Decoder:
 
 
 def _softmax_attentions(layers: nn.ModuleList, name: str) -> dict[int, nn.Module]:
-    children = {index: unwrapped(getattr(layer, name)) for index, layer in enumerate(layers) if hasattr(layer, name)}
-    return {index: child for index, child in children.items() if SOFTMAX_CLASS.match(_class_names(child))}
+    children = {index: getattr(layer, name, None) for index, layer in enumerate(layers)}
+    modules = {index: unwrapped(child) for index, child in children.items() if isinstance(child, nn.Module)}
+    return {index: module for index, module in modules.items() if SOFTMAX_CLASS.match(_class_names(module))}
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside torch's checkpoint wrapper, if it is in one."""
-    return getattr(module, "_checkpoint_wrapped_module", module)
+    """The module inside torch's checkpoint and FSDP1 wrappers, if it is in any."""
+    inner = module._modules.get("_checkpoint_wrapped_module") or module._modules.get("_fsdp_wrapped_module")
+    return module if inner is None else unwrapped(inner)
+
+
+def base_of(module: nn.Module) -> nn.Module:
+    """The base's own module, inside any wrappers of PEFT's or torch's."""
+    inner = unwrapped(module)._modules.get("base_layer") or unwrapped(module)._modules.get("original_module")
+    return unwrapped(module) if inner is None else base_of(inner)
 
 
 def _class_names(module: object) -> str:

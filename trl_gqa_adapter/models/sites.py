@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from trl_gqa_adapter.models.decoder import unwrapped
+from trl_gqa_adapter.models.decoder import base_of, unwrapped
 
 MIXTURE_PARTS = ("experts", "router")
 
@@ -24,7 +24,7 @@ def sites_of(layer: nn.Module) -> Iterator[Site]:
 
 
 def _sites(path: str, module: nn.Module) -> Iterator[Site]:
-    module = _base_of(module)
+    module = base_of(module)
     kind, weight = type(module).__name__, module._parameters.get("weight")
     inputs, outputs = getattr(module, "in_features", None), getattr(module, "out_features", None)
     if isinstance(inputs, int) and isinstance(outputs, int):  # which quantized projections have too
@@ -37,9 +37,3 @@ def _sites(path: str, module: nn.Module) -> Iterator[Site]:
     elif not isinstance(module, nn.ModuleList) and not module._modules.keys() & set(MIXTURE_PARTS):
         for name, child in module.named_children():
             yield from _sites(f"{path}.{name}", child)
-
-
-def _base_of(module: nn.Module) -> nn.Module:
-    """The base's own module, inside any wrappers of PEFT's or torch's."""
-    inner = unwrapped(module)._modules.get("base_layer") or unwrapped(module)._modules.get("original_module")
-    return unwrapped(module) if inner is None else _base_of(inner)

@@ -1,4 +1,4 @@
-"""Turns the patches on and off. `for_transformers` and `for_peft` list them, each with its reason."""
+"""Turns the patches on and off. The `for_` modules list them, each with its reason."""
 
 import sys
 from collections.abc import Iterator
@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple
 import wrapt
 
 from trl_gqa_adapter import patch_state
-from trl_gqa_adapter.patches import for_peft, for_transformers
+from trl_gqa_adapter.patches import for_peft, for_torch, for_transformers
 from trl_gqa_adapter.patches.edits import Edit
 
-PATCHES = [*for_transformers.PATCHES, *for_peft.PATCHES]
+PATCHES = [*for_transformers.PATCHES, *for_peft.PATCHES, *for_torch.PATCHES]
 
 _applied: dict[tuple[str, str], list[Edit]] = {}  # by patch name and module name
 _watched: set[str] = set()

@@ -22,7 +22,8 @@ def route_attention(modeling: ModuleType) -> Iterator[Edit]:
     elif modeling.__name__ in LLAMA_LIKE_MODULES:
         if hasattr(modeling, "eager_attention_forward"):  # written for dispatch, so the hook seam would not fit
             require(modeling, "ALL_ATTENTION_FUNCTIONS")
-        yield WrapAttribute(modeling, "apply_rotary_pos_emb", lambda: hook_seam.record_query)
+        require(modeling, "apply_rotary_pos_emb")
+        yield hook_seam.RotationWrap(modeling)
 
 
 def expose_plain_prompts(modeling: ModuleType) -> Iterator[Edit]:

@@ -6,8 +6,10 @@ from contextlib import ExitStack
 from torch import nn
 
 from trl_gqa_adapter.errors import AdapterError, UnsupportedModelError
+from trl_gqa_adapter.models.base_weights import input_norm
 from trl_gqa_adapter.models.decoder import find_decoder, model_types
 from trl_gqa_adapter.models.families import FAMILIES, MODELING_MODULES, MULTIMODAL_TYPES, KeySource
+from trl_gqa_adapter.models.norms import NORMS_THAT_ADD_ONE, measured_offset
 from trl_gqa_adapter.patch_state import require_patches
 from trl_gqa_adapter.patches import patch
 from trl_gqa_adapter.registration.self_check import WrongLayoutError, check_model
@@ -40,6 +42,9 @@ def register_model_type(model: nn.Module) -> None:
         except Exception as error:
             raise UnsupportedModelError(outer, f"the self-check failed with {type(error).__name__}: {error}") from error
         on_failure.pop_all()
+    for norm in map(input_norm, decoder.layers):
+        if (weight := getattr(norm, "weight", None)) is not None and not weight.is_meta and measured_offset(norm):
+            NORMS_THAT_ADD_ONE.add(type(norm).__name__)
 
 
 def _add_to_tables(outer: str, text: str, module: str) -> list[Callable[[], object]]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.models.shards import state_on_every_rank
 from trl_gqa_adapter.storage.keys import is_wrapped_base, plain_key, stable_key
 from trl_gqa_adapter.tuner.extra_modules import modules_named
 from trl_gqa_adapter.tuner.plan import Plan
@@ -42,7 +43,7 @@ def check_tensors(
 
 def base_tensors(model: nn.Module) -> dict[str, tuple[str, Tensor]]:
     """By plain key: the key in the model's state dict, and the tensor."""
-    state = model.state_dict(keep_vars=True)
+    state = state_on_every_rank(model)
     ours = (*REPEATS, ".adaption.")
     return {plain_key(key): (key, tensor) for key, tensor in state.items() if not any(each in key for each in ours)}
 
@@ -87,7 +88,8 @@ def _take_the_rest(
 ) -> None:
     base, token_counts = base_tensors(model), _token_counts(model, plan)
     copied = [plain_key(path) for name in plan.config.modules_to_save or () for path, _ in modules_named(model, name)]
-    trained = [key for key, (_, tensor) in base.items() if _is_under(key, copied) and isinstance(tensor, nn.Parameter)]
+    buffers = {plain_key(name) for name, _ in model.named_buffers(remove_duplicate=False)}
+    trained = [key for key in base if _is_under(key, copied) and key not in buffers]
     places = _places(tensors, base, trained, embedding_paths(model), token_counts)
     rows = {key.rpartition(".")[0] for saved_key, key in places.items() if saved_key.endswith(TOKEN_ROWS)}
     copies = {key for saved_key, key in places.items() if not is_wrapped_base(saved_key)}
@@ -97,7 +99,7 @@ def _take_the_rest(
         raise AdapterError("Adapter tensors are missing: the rows of trainable_token_indices.")
     for saved_key, key in places.items():
         tensor, present = tensors[saved_key], base[key][1]
-        if present.is_floating_point():
+        if present.dtype.is_floating_point:
             _check_values(saved_key, tensor)
         shape = tuple(getattr(present, "ds_shape", present.shape))
         target = checked.base_weights if is_wrapped_base(saved_key) else checked.weights
@@ -158,7 +160,7 @@ def _token_counts(model: Any, plan: Plan) -> dict[str, int]:
 
 
 def _check_values(key: str, tensor: object) -> None:
-    if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+    if not isinstance(tensor, Tensor) or not tensor.dtype.is_floating_point:
         kind = getattr(tensor, "dtype", type(tensor).__name__)
         raise AdapterError(f"{key} holds {kind}, an integer or other type that is not floating-point.")
     is_whole = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta

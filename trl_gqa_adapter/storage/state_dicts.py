@@ -1,11 +1,12 @@
 """Moves one adapter's tensors between the model and the keys that stock PEFT saves them under."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from operator import attrgetter
 
 from torch import Tensor, nn
 
 from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.models.shards import is_left_out_by_fsdp1, is_sharded_tensor, laid_out_as, times, whole
 from trl_gqa_adapter.storage.checks import TOKEN_ROWS, CheckedTensors, base_tensors, embedding_paths
 from trl_gqa_adapter.storage.keys import Paths, plain_key, without_inner_wrappers
 from trl_gqa_adapter.tuner.extra_modules import token_layer
@@ -15,12 +16,15 @@ from trl_gqa_adapter.tuner.record import Adapter
 def saved_tensors(model: nn.Module, adapter: Adapter, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Pick the adapter's tensors out of the model's state dict, at their true values."""
     paths, saved = Paths(model), {}
+    if is_left_out_by_fsdp1(model):
+        return {}
     for plan, part in zip(adapter.plan.parts, adapter.parts, strict=True):
         for name in part.tensor_names:
             key = without_inner_wrappers(f"{paths[plan.host]}.{name}")
-            saved[key] = _whole(state_dict, f"{paths[part]}.{name}") * part.scale(name)
+            saved[key] = times(_whole(state_dict, f"{paths[part]}.{name}"), part.scale(name))
+    buffers = set(model.buffers()) if adapter.wrappers else set()
     for saved_key, key, tensor in _extra_keys(paths, adapter):
-        is_left_out_buffer = key not in state_dict and not isinstance(tensor, nn.Parameter)
+        is_left_out_buffer = key not in state_dict and tensor in buffers
         saved[saved_key] = tensor if is_left_out_buffer else _whole(state_dict, key)
     return saved
 
@@ -50,7 +54,7 @@ def load_tensors(model: nn.Module, adapter: Adapter, checked: CheckedTensors) ->
     if offloaded := next((key for key, target in targets.items() if target.is_meta), None):
         raise AdapterError(f"{offloaded} is offloaded and cannot be overwritten. Load before offloading.")
     # Not a copy into each parameter: FSDP's hooks on this method know how its shards are laid out.
-    result = model.load_state_dict({key: _laid_out_as(targets[key], state_dict[key]) for key in targets}, strict=False)
+    result = model.load_state_dict({key: laid_out_as(targets[key], state_dict[key]) for key in targets}, strict=False)
     if result.unexpected_keys:
         raise AdapterError(f"The model did not take {result.unexpected_keys[0]}. A wrapper may have renamed it.")
 
@@ -60,8 +64,8 @@ def _extra_keys(paths: Paths, adapter: Adapter) -> Iterator[tuple[str, str, Tens
     for wrapper in adapter.wrappers:
         if (rows := token_layer(wrapper)) is None:
             module = wrapper.modules_to_save[adapter.name]
-            for name, tensor in module.state_dict(keep_vars=True).items():
-                yield f"{paths[wrapper]}.{name}", f"{paths[module]}.{name}", tensor
+            for name in adapter.copied_names[wrapper]:
+                yield f"{paths[wrapper]}.{name}", f"{paths[module]}.{name}", attrgetter(name)(module)
         elif not rows.tied_adapter:
             key = f"{paths[wrapper]}.{TOKEN_ROWS}"
             yield key, f"{key}.{adapter.name}", rows.trainable_tokens_delta[adapter.name]
@@ -70,16 +74,7 @@ def _extra_keys(paths: Paths, adapter: Adapter) -> Iterator[tuple[str, str, Tens
 def _whole(state_dict: Mapping[str, Tensor], key: str) -> Tensor:
     if key not in state_dict:
         raise AdapterError(f"The state dict has no {key}. Pass the state dict of the model that is being saved.")
-    tensor: Tensor = state_dict[key].detach()
-    tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    if tensor.is_meta or tensor.numel() == 0:
+    tensor = whole(state_dict[key].detach())
+    if not is_sharded_tensor(tensor) and (tensor.is_meta or tensor.numel() == 0):
         raise AdapterError(f"{key} is offloaded or partitioned. Gather it, as Trainer.save_model() does.")
     return tensor
-
-
-def _laid_out_as(target: Any, tensor: Tensor) -> Tensor:
-    if not hasattr(target, "device_mesh") or hasattr(tensor, "device_mesh"):
-        return tensor
-    from torch.distributed.tensor import distribute_tensor  # the target is sharded by FSDP2
-
-    return distribute_tensor(tensor.to(target.device, target.dtype), target.device_mesh, target.placements)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as global_hooks
 from torch.utils.hooks import RemovableHandle
 
-from trl_gqa_adapter.compat import checkpointed_layer, is_compiling
+from trl_gqa_adapter.compat import checkpointed_layer, has_saved_tensor_hooks, is_compiling
 from trl_gqa_adapter.models.decoder import Decoder
 
 CHECKPOINT = "_gradient_checkpointing_func"
@@ -119,7 +119,17 @@ def detach_input(layer: object, args: tuple[Any, ...]) -> tuple[Any, ...]:
     _thread.may_detach = False
     if not args or not isinstance(args[0], Tensor) or not torch.is_grad_enabled() or _trains(layer):
         return args
+    if has_saved_tensor_hooks() and _holds_saved_tensors(args[0].grad_fn):
+        return args  # TRL's activation offloading starts afresh only once the backward pass has taken them all back
     return (args[0].detach(), *args[1:])
+
+
+def _holds_saved_tensors(node: Any) -> bool:
+    """Whether this node of the graph, or one before it, keeps a tensor for the backward pass."""
+    if node is None:
+        return False
+    saved = (getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_"))
+    return any(saved) or any(_holds_saved_tensors(earlier) for earlier, _ in node.next_functions)
 
 
 def attach(decoder: Decoder) -> list[RemovableHandle]:

@@ -161,3 +161,15 @@ def keeping_requires_grad(model: nn.Module) -> Iterator[None]:
     for parameter, requires_grad in before:
         if parameter.requires_grad != requires_grad:
             parameter.requires_grad_(requires_grad)
+
+
+@contextmanager
+def without_own_saving(wrappers: list[Wrapper]) -> Iterator[None]:
+    """A wrapper asks its copy for a state dict. Under FSDP1 that waits for the other ranks, while only one saves."""
+    for wrapper in wrappers:
+        wrapper.adapter_state_dict = lambda *args, **kwargs: {}
+    try:
+        yield
+    finally:
+        for wrapper in wrappers:
+            del wrapper.adapter_state_dict

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_gqa_adapter.models.base_weights import execution_device
+from trl_gqa_adapter.models.shards import is_dtensor
 from trl_gqa_adapter.tuner.extra_modules import Wrapper, replace_modules, running_modules
 
 
@@ -36,7 +37,7 @@ def fingerprints(tensors: Iterable[Tensor]) -> list[str]:
     The order of the tensors does not count, since it differs between releases.
     """
     tensors = list(tensors)
-    if not tensors or any(each.is_meta or not each.numel() or hasattr(each, "device_mesh") for each in tensors):
+    if not tensors or any(each.is_meta or not each.numel() or is_dtensor(each) for each in tensors):
         return []
 
     def digest(data: bytes) -> bytes:

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from trl_gqa_adapter.models.base_weights import compute_dtype, execution_device
 from trl_gqa_adapter.models.decoder import Decoder
+from trl_gqa_adapter.models.shards import is_dtensor, replicated_beside, times, whole
 
 
 class Part(nn.Module):
@@ -21,10 +22,14 @@ class Part(nn.Module):
 
     scales: Tensor
 
-    def __init__(self, values: Mapping[str, Tensor], scales: Mapping[str, float], unit: float | None = None) -> None:
+    def __init__(
+        self, values: Mapping[str, Tensor], steps: Mapping[str, float], units: Mapping[str, float] | None = None
+    ) -> None:
+        """A tensor's scale is its step size, times its unit if that was measured on the base."""
         super().__init__()
-        self.unit = unit  # the size in the base that the scales were set from, if they were
         self.tensor_names = tuple(values)
+        self._steps_in_units = {name: steps[name] for name in units or ()}
+        scales = {name: steps[name] * (units or {}).get(name, 1.0) for name in values}
         for name, value in values.items():
             # Set directly: under init_empty_weights, register_parameter would send these few values to the meta device.
             self._parameters[name] = nn.Parameter(value / scales[name], requires_grad=False)
@@ -42,9 +47,12 @@ class Part(nn.Module):
     def scale(self, name: str) -> float:
         return float(self.scales[self.tensor_names.index(name)])
 
+    def unit(self) -> float | None:
+        return next((self.scale(name) / step for name, step in self._steps_in_units.items()), None)
+
     def unscaled(self, name: str, value: Tensor) -> Tensor:
         """What to hold for this true value."""
-        return value.to(torch.promote_types(value.dtype, torch.float32)) / self.scale(name)
+        return times(value, 1 / self.scale(name))
 
     def lower_precision(self, dtype: torch.dtype) -> None:
         self.wants_full_precision = False
@@ -65,6 +73,16 @@ class Part(nn.Module):
         for name, parameter in self.named_parameters():
             if parameter.element_size() >= 4 and not parameter.is_meta:
                 self._before_cast[name] = parameter.data
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # accelerate sends the first rank's state dict to the others, and up to 1.12 takes each entry for a DTensor.
+        destination[prefix + "scales"] = replicated_beside(self.parameters(), destination[prefix + "scales"])
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if is_dtensor(scales := state_dict.get(prefix + "scales")):
+            state_dict[prefix + "scales"] = whole(scales)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> "Part":
         self._remember_full_precision()
@@ -102,7 +120,7 @@ class PartPlan(ABC):
         """A host's parts share one, even if the base has trained since: TRL copies raw values between them."""
         layer = self.host._modules.get("adaption")
         parts = () if layer is None else layer.modules()
-        return next((part.unit for part in parts if isinstance(part, Part) and part.unit), None)
+        return next((unit for part in parts if isinstance(part, Part) and (unit := part.unit())), None)
 
     def zeros(self) -> dict[str, Tensor]:
         dtype = torch.promote_types(compute_dtype(self.decoder.owner), torch.float32)

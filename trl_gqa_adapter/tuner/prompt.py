@@ -51,10 +51,10 @@ class PromptPlan(PartPlan):
         draw = torch.randn_like(values[PROMPT])
         if self.steps is None:
             return GatedPrompt({**values, PROMPT: draw}, {PROMPT: 1.0, GATE: 1.0})
-        unit = self.earlier_unit() or input_unit(self.decoder.layers[self.index], draw.shape[-1])
+        unit = self.earlier_unit() or input_unit(self.decoder.layers[self.index])
         start = (draw if will_be_overwritten else with_strong_keys(draw, self.host)) * (unit * self.steps.prompt_std)
-        scales = {PROMPT: unit * self.steps.prompt_scale, GATE: self.steps.gate_scale}
-        return GatedPrompt({**values, PROMPT: start}, scales, unit)
+        steps = {PROMPT: self.steps.prompt_scale, GATE: self.steps.gate_scale}
+        return GatedPrompt({**values, PROMPT: start}, steps, {PROMPT: unit})
 
     def prepare_fold(self, part: Part) -> NoReturn:
         raise AdapterError(CANNOT_MERGE)

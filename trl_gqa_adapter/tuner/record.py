@@ -29,6 +29,8 @@ class Adapter:
     plan: Plan
     parts: list[Part]  # in the order of `plan.parts`
     wrappers: list[Wrapper] = field(default_factory=list)  # those that hold a copy or rows for it
+    # The state-dict keys of each wrapper's copy, noted before FSDP1 can make asking for them a collective call.
+    copied_names: dict[Wrapper, list[str]] = field(default_factory=dict)
 
     def parameters(self) -> list[nn.Parameter]:
         extras = (p for wrapper in self.wrappers for p in extra_modules.adapter_parameters(wrapper, self.name))
@@ -101,8 +103,11 @@ class Record:
         self.claim_wrappers(model, name, others)
 
     def claim_wrappers(self, model: nn.Module, name: str, others: Collection[Wrapper] = ()) -> None:
-        self.adapters[name].wrappers = [wrapper for wrapper in _wrappers_holding(model, name) if wrapper not in others]
-        self.adapters[name].requires_grad_(False)
+        adapter = self.adapters[name]
+        adapter.wrappers = [wrapper for wrapper in _wrappers_holding(model, name) if wrapper not in others]
+        copies = (wrapper for wrapper in adapter.wrappers if extra_modules.token_layer(wrapper) is None)
+        adapter.copied_names = {wrapper: list(wrapper.modules_to_save[name].state_dict()) for wrapper in copies}
+        adapter.requires_grad_(False)
         self.switch(self.active, self.enabled)
 
     def switch(self, active: list[str], enabled: bool) -> None:

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from trl_gqa_adapter.errors import AdapterError, installed_version
 from trl_gqa_adapter.models.base_weights import weight_unit
+from trl_gqa_adapter.models.norms import measured_offset
 from trl_gqa_adapter.models.sites import Site
 from trl_gqa_adapter.tuner.layer import AdaptionLayer
 from trl_gqa_adapter.tuner.part import Part, PartPlan
@@ -54,8 +55,8 @@ class ScalePlan(PartPlan):
         if DOWN not in values:
             return OutputScale(values, {SCALE: self.steps.scale_step})
         unit = self.earlier_unit() or weight_unit(self.host, self.decoder.config)
-        scales = {SCALE: self.steps.scale_step, DOWN: self.steps.down_step, UP: self.steps.up_step * unit}
-        return OutputScale({**values, DOWN: torch.randn_like(values[DOWN])}, scales, unit)
+        steps = {SCALE: self.steps.scale_step, DOWN: self.steps.down_step, UP: self.steps.up_step}
+        return OutputScale({**values, DOWN: torch.randn_like(values[DOWN])}, steps, {UP: unit})
 
     def attach(self, handles: list[RemovableHandle]) -> None:
         # First, so that anyone else's hook sees the output that the model goes on with.
@@ -76,7 +77,9 @@ class ScalePlan(PartPlan):
                 f"Cannot merge into {self.path}, which is offloaded or partitioned. Load the base whole."
             )
         scale, *low_rank = (value.to(host.weight.device, torch.float32) for value in part.true_values())
-        offset = 0.0 if is_projection else self._norm_offset()
+        offset = 0.0 if is_projection else measured_offset(host)
+        if offset is None:
+            raise AdapterError(f"Cannot merge into {self.path}: {type(host).__name__} does not multiply by its weight.")
 
         @torch.no_grad()
         def fold() -> None:
@@ -87,28 +90,6 @@ class ScalePlan(PartPlan):
                 host.bias.copy_(host.bias * (1 + scale))
 
         return fold
-
-    def _norm_offset(self) -> float:
-        """0 if the norm multiplies by its weight, or 1 if by 1 + weight, as Gemma's do. Found by running it."""
-        host: Any = self.host
-        inputs = torch.arange(1, host.weight.numel() + 1, device=host.weight.device).sin()
-        inputs = inputs.view(1, 1, *host.weight.shape).to(host.weight.dtype)
-        arguments = [inputs] * (2 if "Gated" in type(host).__name__ else 1)
-        own = dict(host._parameters)
-        try:
-            sizes = []
-            for value in (0.0, 1.0):
-                host._parameters.update(
-                    {name: torch.zeros_like(each) for name, each in own.items() if each is not None}
-                )
-                host._parameters["weight"].fill_(value)
-                sizes.append(host.forward(*arguments).float().norm().item())
-        finally:
-            host._parameters.update(own)
-        for offset in (0.0, 1.0):
-            if sizes[1] > 0 and abs(sizes[0] / sizes[1] - offset / (offset + 1)) < 0.01:
-                return offset
-        raise AdapterError(f"Cannot merge into {self.path}: {type(host).__name__} does not multiply by its weight.")
 
 
 def apply_scales(host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Tensor:

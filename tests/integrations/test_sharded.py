@@ -1,0 +1,94 @@
+"""SFTTrainer on two real processes under FSDP and DeepSpeed, against one process. LoRA is the control."""
+
+import functools
+from importlib.util import find_spec
+
+import peft
+import pytest
+import torch
+from accelerate.state import AcceleratorState
+from sharded_worker import METHODS, SETUPS, arguments, build_trainer, load_base, save_base
+from tiny import assert_far, assert_near, logits, needs, since
+from training import ROOT, assert_same, torchrun
+
+pytestmark = needs("4.57", "TRL's accelerate configs")
+
+
+def why_not(setup):
+    if setup.startswith("zero") and not find_spec("deepspeed"):
+        return "needs deepspeed: tox run -m kernels"
+    if SETUPS[setup].is_4bit and not find_spec("bitsandbytes"):
+        return "needs bitsandbytes"
+    return "DistributedConfig needs transformers 5.27" if setup == "at_load" and not since("5.27") else ""
+
+
+def cases(*setups, methods=METHODS):
+    skips = {name: pytest.mark.skipif(bool(why_not(name)), reason=why_not(name)) for name in setups}
+    return pytest.mark.parametrize(
+        ("setup", "method"), [pytest.param(name, method, marks=skips[name]) for name in setups for method in methods]
+    )
+
+
+@pytest.fixture(scope="module")
+def root(request, tmp_path_factory):
+    """One launch runs every case that was selected, since starting takes longer than any of them."""
+    folder = tmp_path_factory.mktemp("sharded")
+    save_base(folder / "base")
+    chosen = [item.callspec.params for item in request.session.items if item.module is request.module]
+    pairs = {(each["setup"], each["method"]) for each in chosen if not why_not(each["setup"])}
+    pairs |= {(setup, "lora") for setup, _ in pairs if setup == "zero3"}
+    torchrun(ROOT / "tests/sharded_worker.py", folder, *map(":".join, sorted(pairs)))
+    return folder
+
+
+def ranks(root, setup, method):
+    return [torch.load(root / setup / method / f"rank{rank}.pt") for rank in range(2)]
+
+
+def saved(folder):
+    return peft.load_peft_weights(str(folder), device="cpu")
+
+
+@functools.cache
+def one_process(root, method, is_4bit):
+    """The adapter's tensors at the start, and at the best checkpoint."""
+    AcceleratorState._reset_state(True)
+    trainer = build_trainer(load_base(root / "base", is_4bit), method, arguments(root / "alone", 4), seed=0)
+    start = {key: value.clone() for key, value in peft.get_peft_model_state_dict(trainer.model).items()}
+    trainer.train()
+    return start, peft.get_peft_model_state_dict(trainer.model)
+
+
+@cases(*SETUPS)
+def test_the_saved_adapter_is_that_of_one_process(root, setup, method):
+    start, expected = one_process(root, method, SETUPS[setup].is_4bit)
+    actual = saved(root / setup / method / "first/best")
+    assert actual.keys() == expected.keys()
+    assert_near(actual, expected, 0.2)
+    moved = (torch.cat([(each[key] - start[key]).flatten() for key in start]) for each in (actual, expected))
+    assert_near(*moved, 0.2)
+    sharded_by = {"FullyShardedDataParallel", "DTensor", "DeepSpeedEngine"}
+    assert all(rank["first"]["kinds"] & sharded_by for rank in ranks(root, setup, method))
+
+
+@cases(*SETUPS)
+def test_every_rank_ends_with_the_best_checkpoint(root, setup, method):
+    first, second = (rank["first"] for rank in ranks(root, setup, method))
+    assert_far(first[4], first[2])
+    assert all(torch.equal(each, first[2]) for each in (second[2], first["best"], second["best"]))
+    base = load_base(root / "base", SETUPS[setup].is_4bit)
+    reloaded = peft.PeftModel.from_pretrained(base, str(root / setup / method / "first/best"))
+    assert_near(logits(reloaded), first[2], 0.03)
+
+
+@cases(*(name for name, setup in SETUPS.items() if setup.file))
+def test_a_resumed_run_goes_on_exactly(root, setup, method):
+    for rank in ranks(root, setup, method):
+        assert_same(*({step: rank[run][step] for step in (2, 4)} for run in ("resumed", "first")))
+
+
+@cases("zero3", methods=["adaption_prompt", "llama_adapter", "v2"])
+def test_zero3_releases_weights_and_stops_at_the_lowest_adapter(root, setup, method):
+    (gathered, reached), (with_lora, _) = (ranks(root, setup, each)[0]["first"]["zero3"] for each in (method, "lora"))
+    assert gathered <= with_lora
+    assert reached == ({0, 1, 2} if method == "v2" else {1, 2})
