@@ -39,8 +39,9 @@ def tokenize_pairs(
     return Dataset.from_list(rows)
 
 
-def answer(model: Any, tokenizer: Any, prompt: str, max_new_tokens: int) -> str:
-    inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False).to(model.device)
+def answer(model: Any, tokenizer: Any, prompt: str, max_new_tokens: int, add_special_tokens: bool = True) -> str:
+    options = {"return_tensors": "pt", "return_token_type_ids": False, "add_special_tokens": add_special_tokens}
+    inputs = tokenizer(prompt, **options).to(model.device)
     output = model.eval().generate(
         **inputs, max_new_tokens=max_new_tokens, do_sample=False, use_cache=True, pad_token_id=tokenizer.eos_token_id
     )

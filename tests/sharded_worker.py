@@ -1,6 +1,7 @@
 """One rank of tests/integrations/test_sharded.py: SFTTrainer under the accelerate configs that TRL ships."""
 
 import contextlib
+import faulthandler
 import os
 import sys
 from dataclasses import dataclass, field
@@ -88,11 +89,16 @@ def arguments(folder, rows_per_rank, **options):
         "eval_strategy": "steps",
         "eval_steps": 2,
         "load_best_model_at_end": True,
-        "greater_is_better": True,
-        "metric_for_best_model": "loss",
+        "greater_is_better": False,
+        "metric_for_best_model": "step",
         **options,
     }
     return trl.SFTConfig(str(folder), **{**SHORT, **options})
+
+
+class ScoreByStep(transformers.TrainerCallback):
+    def on_evaluate(self, args, state, control, metrics, **_):
+        metrics["eval_step"] = state.global_step
 
 
 def build_trainer(base, method, args, seed):
@@ -105,6 +111,7 @@ def build_trainer(base, method, args, seed):
         eval_dataset=rows,
         processing_class=word_tokenizer(),
         peft_config=METHODS[method](),
+        callbacks=[ScoreByStep],
     )
 
 
@@ -233,6 +240,7 @@ if __name__ == "__main__":
     root = Path(sys.argv[1])
     for name, method in (case.split(":") for case in sys.argv[2:]):
         print("running", name, method, flush=True)
+        faulthandler.dump_traceback_later(120, exit=True)  # ranks that disagree wait for each other for ever
         folder = root / name / method
         setup, base, checkpoint = SETUPS[name], root / "base", str(folder / "first/checkpoint-2")
         seen = {"first": run(setup, method, base, folder / "first")}

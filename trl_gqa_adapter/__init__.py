@@ -14,6 +14,7 @@ __all__ = [
     "PatchStatus",
     "SeamError",
     "UnsupportedModelError",
+    "export",
     "patch",
     "register_model_type",
     "status",
@@ -21,6 +22,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from trl_gqa_adapter.exporting.export import export
     from trl_gqa_adapter.neftune.callback import NEFTuneCallback
     from trl_gqa_adapter.registration.model_types import register_model_type
     from trl_gqa_adapter.tuner.config import LlamaAdapterConfig, LlamaAdapterV2Config
@@ -31,6 +33,8 @@ else:
         match name:
             case "LlamaAdapterConfig" | "LlamaAdapterV2Config":
                 from trl_gqa_adapter.tuner import config as home
+            case "export":
+                from trl_gqa_adapter.exporting import export as home
             case "NEFTuneCallback":
                 from trl_gqa_adapter.neftune import callback as home
             case "register_model_type":

@@ -53,6 +53,21 @@ def stock_ignores_inference_mode() -> bool:
     return hasattr(model, "_freeze_adapter")
 
 
+def can_name_weights_in_config() -> bool:
+    """Whether `from_pretrained` honours a config's `transformers_weights`."""
+    from transformers import modeling_utils
+
+    find_files = getattr(modeling_utils, "_get_resolved_checkpoint_files", None)
+    return find_files is not None and "transformers_explicit_filename" in parameter_names(find_files)
+
+
+def dtype_option(dtype: object) -> dict[str, object]:
+    """For `from_pretrained`, whose argument was renamed along with the config's field."""
+    from transformers import PretrainedConfig
+
+    return {"dtype" if hasattr(PretrainedConfig, "torch_dtype") else "torch_dtype": dtype}
+
+
 def clean_loading_report() -> object:
     """What `PreTrainedModel.load_adapter` returns when all went well: a report from transformers 5 on."""
     from transformers import modeling_utils

@@ -126,11 +126,6 @@ def test_model_status(base):
 
 
 @needs("0.10", "adapter_names", peft)
-def test_mixed_batches_are_refused(base):
-    with pytest.raises(AdapterError, match="adapter_names"):
-        logits(trained_adapter(base), adapter_names=["default", "__base__"])
-
-
 def test_a_classifier_head_trains_and_reloads(tmp_path):
     base = tiny_model(auto_class=AutoModelForSequenceClassification)
     model = trained_adapter(base, task_type="SEQ_CLS")

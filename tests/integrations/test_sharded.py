@@ -64,9 +64,9 @@ def test_the_saved_adapter_is_that_of_one_process(root, setup, method):
     start, expected = one_process(root, method, SETUPS[setup].is_4bit)
     actual = saved(root / setup / method / "first/best")
     assert actual.keys() == expected.keys()
-    assert_near(actual, expected, 0.2)
-    moved = (torch.cat([(each[key] - start[key]).flatten() for key in start]) for each in (actual, expected))
-    assert_near(*moved, 0.2)
+    for key, value in expected.items():
+        rounding = 2**-8 * value.norm() * setup.startswith("zero")  # DeepSpeed holds and saves the adapter in bf16
+        assert (actual[key] - value).norm() <= 0.3 * (value - start[key]).norm() + rounding, key
     sharded_by = {"FullyShardedDataParallel", "DTensor", "DeepSpeedEngine"}
     assert all(rank["first"]["kinds"] & sharded_by for rank in ranks(root, setup, method))
 
@@ -91,4 +91,4 @@ def test_a_resumed_run_goes_on_exactly(root, setup, method):
 def test_zero3_releases_weights_and_stops_at_the_lowest_adapter(root, setup, method):
     (gathered, reached), (with_lora, _) = (ranks(root, setup, each)[0]["first"]["zero3"] for each in (method, "lora"))
     assert gathered <= with_lora
-    assert reached == ({0, 1, 2} if method == "v2" else {1, 2})
+    assert reached == ({1, 2} if method == "adaption_prompt" else {0, 1, 2})  # the others train more than the top

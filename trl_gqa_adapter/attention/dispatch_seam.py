@@ -4,7 +4,7 @@ A hook hands each layer call a `LayerCall` as a keyword argument. The layer pass
 attention function, where `attend` takes it out again. No state is shared, so threads and torch.compile need no care.
 """
 
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from functools import partial, wraps
 from typing import Any
 
@@ -15,15 +15,12 @@ from torch.utils.hooks import RemovableHandle
 from trl_gqa_adapter.attention.bypass import bypassed, check_reached_once
 from trl_gqa_adapter.attention.prompt_states import (
     KeyReader,
-    PromptStates,
-    active_prompt_states,
+    Term,
     input_names,
-    project_keys,
     prompts_of,
 )
 from trl_gqa_adapter.attention.second_call import without_saved_tensor_hooks
 from trl_gqa_adapter.compat import named_arguments
-from trl_gqa_adapter.models.families import KeySource
 
 CALL = "adaption_call"
 
@@ -35,7 +32,7 @@ def applied_softcap(attention: Any, options: dict[str, Any]) -> float | None:
 
 
 class LayerCall:
-    def __init__(self, prompts: list[PromptStates]) -> None:
+    def __init__(self, prompts: Sequence[Term]) -> None:
         self.prompts = prompts
         self.times = 0
 
@@ -61,7 +58,7 @@ def attend(function: Callable[..., Any], module: nn.Module, *args: Any, **kwargs
     if call is not None:
         call.times += 1
         return call.attend(function, module, *args, **kwargs)
-    if hasattr(module, "adaption") and prompts_of(module).active_parts():
+    if "adaption" in module._modules and prompts_of(module).is_active():
         raise bypassed(type(module).__name__, "ran without its hooks or dropped its keyword arguments")
     return function(module, *args, **kwargs)
 
@@ -135,13 +132,12 @@ def _no_rotation(rotation: Any, length: int) -> Any:
 
 
 class BeforeLayer:
-    def __init__(self, attention: nn.Module, key_source: KeySource) -> None:
-        self.input_names = input_names(attention)
-        self.read_keys: KeyReader = probe_keys if key_source is KeySource.PROBE else project_keys
+    def __init__(self, attention: nn.Module, read_keys: KeyReader) -> None:
+        self.input_names, self.read_keys = input_names(attention), read_keys
 
     def __call__(self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inputs = named_arguments(self.input_names, args, kwargs) if args else kwargs
-        prompts = active_prompt_states(attention, inputs, self.read_keys)
+        prompts = prompts_of(attention).terms(attention, inputs, self.read_keys)
         return (args, {**kwargs, CALL: LayerCall(prompts)}) if prompts else None
 
 
@@ -150,6 +146,6 @@ def after_layer(attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
         check_reached_once(attention, kwargs[CALL].times)
 
 
-def attach(attention: nn.Module, key_source: KeySource, handles: list[RemovableHandle]) -> None:
-    handles.append(attention.register_forward_pre_hook(BeforeLayer(attention, key_source), with_kwargs=True))
+def attach(attention: nn.Module, read_keys: KeyReader, handles: list[RemovableHandle]) -> None:
+    handles.append(attention.register_forward_pre_hook(BeforeLayer(attention, read_keys), with_kwargs=True))
     handles.append(attention.register_forward_hook(after_layer, with_kwargs=True))

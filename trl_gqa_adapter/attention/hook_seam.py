@@ -4,6 +4,7 @@ The query is taken as it leaves the layer's own rotation, and the term is added 
 """
 
 import threading
+from collections.abc import Sequence
 from functools import wraps
 from types import ModuleType
 from typing import Any
@@ -13,8 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from trl_gqa_adapter.attention.bypass import bypassed, check_reached_once
 from trl_gqa_adapter.attention.prompt_states import (
-    PromptStates,
-    active_prompt_states,
+    Term,
     input_names,
     project_keys,
     prompts_of,
@@ -28,7 +28,7 @@ class CallInProgress(threading.local):
     def __init__(self) -> None:
         self.begin(None, [])
 
-    def begin(self, attention: nn.Module | None, prompts: list[PromptStates]) -> None:
+    def begin(self, attention: nn.Module | None, prompts: Sequence[Term]) -> None:
         self.attention, self.prompts = attention, prompts
         self.queries: list[Tensor] = []
         self.times = 0
@@ -44,7 +44,7 @@ class AddTerm:
         self.layer_class, self.prompts = type(attention).__name__, prompts_of(attention)
 
     def __call__(self, projection: nn.Module, args: tuple[Any, ...]) -> Any:
-        if _call.attention is None and self.prompts.active_parts():
+        if _call.attention is None and self.prompts.is_active():
             raise bypassed(self.layer_class, "ran without its hooks")
         if _call.attention is None or projection is not _call.attention.o_proj:  # LoRA has since wrapped it
             return None
@@ -98,7 +98,7 @@ class BeforeLayer:
         for wrap in _rotation_wraps.values():
             if not wrap.is_in_place():
                 wrap.apply()
-        prompts = active_prompt_states(attention, named_arguments(self.input_names, args, kwargs), project_keys)
+        prompts = prompts_of(attention).terms(attention, named_arguments(self.input_names, args, kwargs), project_keys)
         _call.begin(attention if prompts else None, prompts)
 
     def hook_output_projection(self, attention: Any) -> None:

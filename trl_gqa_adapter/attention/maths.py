@@ -5,29 +5,49 @@ Shapes: B batch, T tokens, H query heads, K key/value heads, P prompt tokens, D 
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from trl_gqa_adapter.compat import is_compiling
+
+# From this length on, a prompt's attention weights are worked out again for the backward pass, not kept for it.
+LONG_PROMPT = 32
 
 
-def fold_prompt(keys: Tensor, values: Tensor, gate: Tensor, query: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def fold_prompt(
+    keys: Tensor, values: Tensor, gate: Tensor, heads: int, dtype: torch.dtype, scale: float
+) -> tuple[Tensor, Tensor]:
     """Do once, on the few prompt tokens, all the work that does not depend on the input.
 
     Takes keys and values of (K, P, D) and a gate of (1,) or (H,). Returns scaled keys and gated values, each of
     (K, P, D) or (H, P, D).
     """
-    keys, values = keys * scale, values.to(torch.promote_types(values.dtype, gate.dtype))
+    keys = (keys * scale).to(dtype)
     # Grouping the queries copies them, and a backward pass would keep the copy. Repeating P keys costs far less.
     if torch.is_grad_enabled() or len(gate) > 1:
-        group = query.shape[1] // len(keys)
+        group = heads // len(keys)
         keys, values = keys.repeat_interleave(group, dim=0), values.repeat_interleave(group, dim=0)
-    return keys.to(query.dtype), (values * gate[:, None, None]).to(query.dtype)
+    return keys.contiguous(), (values * gate.view(-1, 1, 1)).to(dtype).contiguous()
 
 
 def add_prompt_attention(output: Tensor, query: Tensor, keys: Tensor, values: Tensor, softcap: float | None) -> Tensor:
     """Add the term for a query of (B, H, T, D) to an output that is laid out as (B, T, H, D)."""
-    _, heads, _, width = query.shape
+    batch, heads, tokens, width = query.shape
+    if not is_compiling() and batch * tokens == 1 and softcap is None and not torch.is_grad_enabled():
+        # For one token, starting operations is the whole cost. On more, a CPU's fused kernel is the slower way.
+        term = scaled_dot_product_attention(query.reshape(1, len(keys), -1, width), keys[None], values[None], scale=1.0)
+        return output + term.reshape(output.shape).to(output.dtype)
     queries = query.transpose(0, 1).reshape(len(keys), -1, width)  # with H sets of keys, a view of what q_proj wrote
+    if keys.shape[1] >= LONG_PROMPT and torch.is_grad_enabled():
+        term = checkpoint(_attend, queries, keys, values, softcap, use_reentrant=False, preserve_rng_state=False)
+    else:
+        term = _attend(queries, keys, values, softcap)
+    term = term.view(heads, -1, values.shape[-1]).transpose(0, 1)  # (B * T, H, D)
+    return (output.reshape(term.shape) + term.to(output.dtype)).reshape(output.shape)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, softcap: float | None) -> Tensor:
     scores = torch.bmm(keys, queries.mT)  # P in the middle: a softmax over so short a last axis would not vectorise
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
-    term = torch.bmm(scores.softmax(dim=1).mT, values)
-    term = term.view(heads, -1, values.shape[-1]).transpose(0, 1)  # (B * T, H, D)
-    return (output.reshape(term.shape) + term.to(output.dtype)).reshape(output.shape)
+    return torch.bmm(scores.softmax(dim=1).mT, values)

@@ -1,8 +1,6 @@
-"""The keys and values that a layer makes of its prompts, and their reuse within one generation."""
+"""The keys and values that a layer makes of a prompt."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -10,18 +8,25 @@ from torch import Tensor, nn
 
 from trl_gqa_adapter.attention.maths import add_prompt_attention, fold_prompt
 from trl_gqa_adapter.attention.second_call import release_after_backward
-from trl_gqa_adapter.compat import is_compiling, parameter_names
+from trl_gqa_adapter.compat import parameter_names
+
+KeyReader = Callable[[Any, Tensor, dict[str, Any]], tuple[Tensor, Tensor]]
+
+
+class Term(Protocol):
+    def add_to(self, output: Tensor, query: Tensor, scale: float | None, softcap: float | None) -> Tensor: ...
 
 
 class Prompts(Protocol):
     """What the seams need of the module that hangs on an attention layer as `adaption`."""
 
-    def active_parts(self) -> Sequence[Callable[[], Sequence[Tensor]]]:
-        """Each returns its prompt and its gate."""
+    def is_active(self) -> bool: ...
+
+    def terms(self, attention: nn.Module, inputs: dict[str, Any], read_keys: KeyReader) -> Sequence[Term]: ...
 
 
 def prompts_of(attention: Any) -> Prompts:
-    prompts: Prompts = attention.adaption
+    prompts: Prompts = attention._modules["adaption"]
     return prompts
 
 
@@ -30,55 +35,56 @@ class PromptStates:
 
     def __init__(self, keys: Tensor, values: Tensor, gate: Tensor) -> None:
         self.keys, self.values, self.gate = keys, values, gate
-        self.is_folded = False  # the scale is known only once the layer attends
+        self._folded: tuple[Tensor, Tensor] | None = None  # the scale is known only once the layer attends
+
+    def folded(self, query: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:
+        if self._folded is None:
+            scale = query.shape[-1] ** -0.5 if scale is None else scale
+            self._folded = fold_prompt(self.keys, self.values, self.gate, query.shape[1], query.dtype, scale)
+        return self._folded
 
     def add_to(self, output: Tensor, query: Tensor, scale: float | None, softcap: float | None) -> Tensor:
-        if not self.is_folded:
-            scale = query.shape[-1] ** -0.5 if scale is None else scale
-            self.keys, self.values = fold_prompt(self.keys, self.values, self.gate, query, scale)
-            self.is_folded = True
-        return add_prompt_attention(output, query, self.keys, self.values, softcap)
+        return add_prompt_attention(output, query, *self.folded(query, scale), softcap)
 
 
-KeyReader = Callable[[Any, Tensor, dict[str, Any]], tuple[Tensor, Tensor]]
+class StatesByRow:
+    """A prompt for each row of a batch, or None. The rows pass for more heads, so the adapters cost one product."""
 
-# Its `states` last for one `generate` call. Any longer, and an optimizer step, a load or an edit would outdate them.
-_generation = threading.local()
+    def __init__(self, rows: list[PromptStates | None]) -> None:
+        self.rows = rows
+        self._stacked: dict[int, list[Tensor]] = {}  # by batch size, which a search can change on its way
+
+    def add_to(self, output: Tensor, query: Tensor, scale: float | None, softcap: float | None) -> Tensor:
+        batch, heads, tokens, width = query.shape
+        if batch not in self._stacked:
+            folded = [None if states is None else states.folded(query, scale) for states in self.rows]
+            nothing = tuple(map(torch.zeros_like, next(filter(None, folded))))
+            beams = [pair or nothing for pair in folded for _ in range(batch // len(folded))]
+            self._stacked[batch] = [torch.cat(tensors) for tensors in zip(*beams, strict=True)]
+        keys, values = self._stacked[batch]
+        tokens_first = output.reshape(batch, tokens, -1).transpose(0, 1)
+        added = add_prompt_attention(
+            tokens_first, query.reshape(1, batch * heads, tokens, width), keys, values, softcap
+        )
+        return added.transpose(0, 1).reshape(output.shape).contiguous()
 
 
-@contextmanager
-def reusing_prompt_states() -> Iterator[None]:
-    outer = getattr(_generation, "states", None)
-    _generation.states = {}
-    try:
-        yield
-    finally:
-        _generation.states = outer
-
-
-def active_prompt_states(attention: nn.Module, inputs: dict[str, Any], read_keys: KeyReader) -> list[PromptStates]:
-    cache = None if torch.is_grad_enabled() else getattr(_generation, "states", None)
-    found = []
-    for module in prompts_of(attention).active_parts():
-        states = None if cache is None else cache.get(module)
-        if states is None:
-            hidden = inputs["hidden_states"]
-            prompt, gate = module()
-            keys, values = read_keys(attention, prompt.to(hidden.device, hidden.dtype), inputs)
-            release_after_backward(attention, keys, values)
-            states = PromptStates(keys, values, gate.to(keys.device))
-            if cache is not None and not is_compiling():  # a CUDA graph overwrites its outputs when it next runs
-                cache[module] = states
-        found.append(states)
-    return found
+def read_states(
+    part: Callable[[], Sequence[Tensor]], attention: nn.Module, inputs: dict[str, Any], read_keys: KeyReader
+) -> PromptStates:
+    """`part` returns its prompt and its gate."""
+    hidden, (prompt, gate) = inputs["hidden_states"], part()
+    keys, values = read_keys(attention, prompt.to(hidden.device, hidden.dtype), inputs)
+    release_after_backward(attention, keys, values)
+    return PromptStates(keys, values, gate.to(keys.device))
 
 
 def project_keys(attention: Any, prompt: Tensor, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    shape = (1, prompt.shape[1], -1, attention.head_dim)
+    shape = (prompt.shape[1], -1, attention.head_dim)
     keys, values = attention.k_proj(prompt).view(shape), attention.v_proj(prompt).view(shape)
     if hasattr(attention, "k_norm"):
-        keys = attention.k_norm(keys)
-    return keys[0].transpose(0, 1), values[0].transpose(0, 1)
+        keys = attention.k_norm(keys[None])[0]
+    return keys.transpose(0, 1), values.transpose(0, 1)
 
 
 def input_names(attention: nn.Module) -> tuple[str, ...]:

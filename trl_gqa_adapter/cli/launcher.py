@@ -1,41 +1,45 @@
-"""Runs a script or a module as `python` would, with the patches on."""
+"""Runs a script, a module or a command with the patches on, in it and in every Python that it starts."""
 
 import builtins
 import os
 import runpy
+import shutil
+import subprocess
 import sys
-from collections.abc import Callable
-from importlib import import_module, util
+import sysconfig
+from importlib import util
 from importlib.machinery import SourceFileLoader
-from multiprocessing import spawn
+from pathlib import Path
 from types import ModuleType
-from typing import Any
 
-from trl_gqa_adapter.patches import PATCHES, patch
-from trl_gqa_adapter.patches.edits import Patch, WrapAttribute
+from trl_gqa_adapter.patches import patch
 
-
-class PatchWhenUnpickled:
-    def __reduce__(self) -> tuple[Any, ...]:
-        return import_module, ("trl_gqa_adapter.auto",)
+STARTUP = str(Path(__file__).absolute().with_name("startup"))
 
 
-def _with_patches(get_preparation_data: Callable[..., Any], *args: Any) -> Any:
-    """A spawned process unpickles this dict before anything else, and ignores keys that it does not know."""
-    return {**get_preparation_data(*args), "trl_gqa_adapter": PatchWhenUnpickled()}
+def run(target: str, arguments: list[str]) -> int:
+    if _is_python_script(target):
+        return _run_script(target, arguments)
+    # An environment that was not activated has its commands beside its Python.
+    command = shutil.which(target) or shutil.which(target, path=sysconfig.get_path("scripts"))
+    if command is None:
+        return _refuse(f"no such file or command: {target}")
+    _turn_on()
+    if os.name == "nt":  # where exec would return to the shell at once
+        return subprocess.call([command, *arguments])
+    os.execv(command, [command, *arguments])
 
 
-SPAWN = Patch(
-    "multiprocessing.spawn",
-    "a spawned worker imports the unedited script afresh, which would leave it unpatched",
-    [spawn.__name__],
-    lambda module: [WrapAttribute(module, "get_preparation_data", lambda: _with_patches)],
-)
+def _is_python_script(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        first_line = file.readline(256)
+    names_python = first_line.startswith(b"#!") and b"python" in first_line
+    return path.endswith(".py") or names_python or not os.access(path, os.X_OK)
 
 
-def run_script(script: str, arguments: list[str]) -> int:
-    if not os.path.isfile(script):
-        return _refuse(f"no such file: {script}")
+def _run_script(script: str, arguments: list[str]) -> int:
     path = os.path.abspath(script)
     sys.argv = [script, *arguments]
     if not getattr(sys.flags, "safe_path", False):
@@ -60,7 +64,8 @@ def run_module(name: str, arguments: list[str]) -> int:
 
 
 def _turn_on() -> None:
-    PATCHES.append(SPAWN)
+    others = os.environ.get("PYTHONPATH", "").split(os.pathsep) if os.environ.get("PYTHONPATH") else []
+    os.environ["PYTHONPATH"] = os.pathsep.join([STARTUP, *(folder for folder in others if folder != STARTUP)])
     patch()
 
 

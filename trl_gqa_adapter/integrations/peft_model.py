@@ -105,7 +105,7 @@ def disable_adapter(original: Callable[..., Any], model: nn.Module, *args: Any, 
 @contextmanager
 def _disabled(tuner: AdaptionPromptTuner) -> Iterator[None]:
     """PEFT's own turns the adapter back on when an inner block ends."""
-    was_enabled = tuner.own_record().enabled
+    was_enabled = tuner.own_record().enabled and tuner.reference not in tuner.own_record().active
     tuner.disable_adapter_layers()
     try:
         yield

@@ -9,16 +9,20 @@ from peft import set_peft_model_state_dict
 from trl_gqa_adapter.compat import named_arguments
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.integrations.peft_loading import check_stacked_folder
+from trl_gqa_adapter.integrations.transformers_exported import check_can_be_saved
 from trl_gqa_adapter.models.decoder import unwrapped
 from trl_gqa_adapter.storage.tensor_file import has_tensor_file, read_tensors
 from trl_gqa_adapter.tuner.peft_tuner import tuner_of
 from trl_gqa_adapter.tuner.record import record_of, records_in
+from trl_gqa_adapter.tuner.sources import remember_tokenizer
 from trl_gqa_adapter.tuner.stacking import check_training_can_be_saved
 
 
 def init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     original(trainer, *args, **kwargs)
     _restore_full_precision(trainer)
+    if record_of(model := _uncompiled(trainer)) is not None:
+        remember_tokenizer(model, vars(trainer).get("processing_class") or vars(trainer).get("tokenizer"))
 
 
 def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -28,6 +32,7 @@ def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any)
         if record.manager == "transformers" and len(record.active) > 1:
             raise AdapterError(f"transformers can save only one active adapter, and {record.active} are active.")
         _restore_full_precision(trainer)  # bf16_full_eval casts the model for good, and older TRL does after __init__
+    check_can_be_saved(model)
     return original(trainer, *args, **kwargs)
 
 

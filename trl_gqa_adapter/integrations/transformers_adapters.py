@@ -6,10 +6,11 @@ from typing import Any
 
 from trl_gqa_adapter.compat import clean_loading_report, named_arguments, parameter_names
 from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.integrations import trl_adapters
 from trl_gqa_adapter.integrations.peft_config import ConfigRead, on_config_read
 from trl_gqa_adapter.integrations.peft_functions import checked_names_below
 from trl_gqa_adapter.storage.checks import check_tensors
-from trl_gqa_adapter.storage.state_dicts import load_tensors
+from trl_gqa_adapter.storage.state_dicts import load_tensors, resize_embeddings_to_fit
 from trl_gqa_adapter.storage.tensor_file import read_tensors
 from trl_gqa_adapter.tuner.config import AdaptionPromptConfig, is_prompt_config
 from trl_gqa_adapter.tuner.in_place import activate, add_in_place, delete_in_place, plan_in_place, train_only
@@ -35,6 +36,7 @@ def load_adapter(original: Callable[..., Any], model: Any, *args: Any, **kwargs:
         if is_ours(read.config):
             raise PromptFound(read)
 
+    trl_adapters.point_at_tokenizer(model, str(named_arguments(["peft_model_id"], args, kwargs).get("peft_model_id")))
     found = None
     if not any(map(is_ours, (*args, *kwargs.values()))):
         try:
@@ -58,6 +60,8 @@ def _load_prompt(model: Any, config: AdaptionPromptConfig, source: str, options:
     tensors = options.get("adapter_state_dict") or (read_tensors(source, options) if source else {})
     load_config = options.get("load_config")
     skips_sizes = options.get("ignore_mismatched_sizes") or getattr(load_config, "ignore_mismatched_sizes", False)
+    if source in trl_adapters.bases:
+        resize_embeddings_to_fit(model, tensors)
     checked = check_tensors(model, plan, tensors, skips_sizes)
     record = add_in_place(model, plan, name, stays_active, will_be_overwritten=True)
     model._hf_peft_config_loaded = True

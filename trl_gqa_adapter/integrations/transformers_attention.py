@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from trl_gqa_adapter.attention.prompt_states import reusing_prompt_states
+from trl_gqa_adapter.attention.reuse import for_one_generation
 
 
 def generate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with reusing_prompt_states():
+    with for_one_generation():
         return original(*args, **kwargs)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from trl_gqa_adapter.errors import UnsupportedModelError, installed_version
+from trl_gqa_adapter.errors import AdapterError, UnsupportedModelError, installed_version
 from trl_gqa_adapter.models.families import (
     FAMILIES,
     HOOK_SEAM_TYPES,
@@ -72,6 +72,12 @@ def find_supported_decoder(model: nn.Module) -> Decoder:
         reason = f"its attention layers have no dispatch in transformers {installed_version('transformers')}"
         raise UnsupportedModelError(text, reason, "Upgrade transformers, or use LoRA.")
     return decoder
+
+
+def check_not_tensor_parallel(model: object) -> None:
+    """Each rank would see only its own heads, and their share of the gradient."""
+    if (getattr(model, "_tp_size", None) or 1) > 1:
+        raise AdapterError("Adaption prompts do not support transformers' tensor parallelism. Load without tp_plan.")
 
 
 def find_decoder(model: nn.Module) -> Decoder:

@@ -31,6 +31,9 @@ MULTIMODAL_TYPES = {"fuyu", "gemma3", "llama4", "mistral3", "qwen3_5", "qwen3_5_
 # These also work where their layers have no dispatch: before transformers 4.48, and for qwen2_moe before 5.0.
 HOOK_SEAM_TYPES = ("llama", "mistral", "qwen2", "qwen2_moe")
 
+# vLLM serves an export with prompts for these. Its code for some other types reorders the channels of a query.
+VLLM_TYPES = {"gemma", "gemma2", "gemma3_text", "llama", "mistral", "phi3", "qwen2", "qwen3"}
+
 
 def modeling_module(model_type: str) -> str:
     folder = model_type.removesuffix("_text").replace("-", "_")

@@ -23,6 +23,11 @@ def is_sharded_tensor(tensor: object) -> bool:
     return hasattr(tensor, "local_shards")
 
 
+def is_sharded(model: nn.Module) -> bool:
+    is_partitioned = any(is_dtensor(parameter) or hasattr(parameter, "ds_id") for parameter in model.parameters())
+    return is_partitioned or any(map(is_fsdp1, model.modules()))
+
+
 def is_left_out_by_fsdp1(model: Any) -> bool:
     """Whether FSDP1 is set to give the state dict's tensors to the first rank alone, and this is another."""
     settings = model.get_state_dict_type(model).state_dict_config if is_fsdp1(model) else None

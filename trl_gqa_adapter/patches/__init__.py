@@ -9,11 +9,12 @@ from typing import Literal, NamedTuple
 import wrapt
 
 from trl_gqa_adapter import patch_state
-from trl_gqa_adapter.patches import for_peft, for_torch, for_transformers
-from trl_gqa_adapter.patches.edits import Edit
+from trl_gqa_adapter.patches import for_peft, for_torch, for_transformers, for_trl, for_vllm
+from trl_gqa_adapter.patches.edits import Edit, Patch
 
-PATCHES = [*for_transformers.PATCHES, *for_peft.PATCHES, *for_torch.PATCHES]
+PATCHES = [*for_transformers.PATCHES, *for_peft.PATCHES, *for_trl.PATCHES, *for_torch.PATCHES]
 
+_wanted: dict[str, Patch] = {}  # those that are on, or waiting for their library
 _applied: dict[tuple[str, str], list[Edit]] = {}  # by patch name and module name
 _watched: set[str] = set()
 
@@ -27,8 +28,18 @@ class PatchStatus(NamedTuple):
 def patch() -> None:
     """Patch the libraries that are imported now, and the others when they are. A second call changes nothing."""
     patch_state.patched = True
+    _turn_on(PATCHES)
+
+
+def patch_vllm() -> None:
+    """The entry point that every vLLM process calls, whatever model it serves."""
+    _turn_on(for_vllm.PATCHES)
+
+
+def _turn_on(patches: list[Patch]) -> None:
+    _wanted.update({each.name: each for each in patches})
     with _all_or_nothing():
-        for name in dict.fromkeys(name for each in PATCHES for name in each.modules):
+        for name in dict.fromkeys(name for each in patches for name in each.modules):
             if name not in _watched:
                 _watched.add(name)
                 wrapt.register_post_import_hook(_patch_module, name)
@@ -39,6 +50,7 @@ def patch() -> None:
 def unpatch() -> None:
     """Restore every original. A model adapted earlier raises until `patch()` is called again."""
     patch_state.patched = False
+    _wanted.clear()  # wrapt cannot take an import hook back
     while _applied:
         for edit in reversed(_applied.popitem()[1]):
             edit.undo()
@@ -52,10 +64,8 @@ def status() -> list[PatchStatus]:
 
 
 def _patch_module(module: ModuleType) -> None:
-    if not patch_state.patched:
-        return  # wrapt cannot take an import hook back
     with _all_or_nothing():
-        for each in PATCHES:
+        for each in list(_wanted.values()):
             key = (each.name, module.__name__)
             if module.__name__ in each.modules and key not in _applied:
                 done = _applied[key] = []

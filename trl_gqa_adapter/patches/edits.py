@@ -2,8 +2,9 @@
 
 import functools
 import gc
-from collections.abc import Callable, Iterable, MutableMapping
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from dataclasses import dataclass, make_dataclass
 from types import FunctionType, ModuleType
 from typing import Any, Protocol, TypeGuard
 
@@ -117,6 +118,14 @@ def _forward_call(*args: Any, _trl_gqa_adapter: WrapFunction, **kwargs: Any) -> 
     return _trl_gqa_adapter.find_wrapper()(_trl_gqa_adapter.original, *args, **kwargs)
 
 
+def add_dataclass_fields(stock: type, fields: list[tuple[str, Any, Any]]) -> Iterator[Edit]:
+    """The class is edited in place, because the user's script may have imported it already."""
+    extended = make_dataclass(stock.__name__, fields, bases=(stock,))
+    for name in ("__init__", "__repr__", "__eq__", "__dataclass_fields__", *(field[0] for field in fields)):
+        yield SetAttribute(stock, name, vars(extended)[name])
+    yield SetAttribute(stock, "__annotations__", {**stock.__annotations__, **extended.__annotations__})
+
+
 def require(owner: Any, name: str) -> Any:
     if not hasattr(owner, name):
         path = owner.__name__ if isinstance(owner, ModuleType) else f"{owner.__module__}.{owner.__name__}"
@@ -131,7 +140,7 @@ def own_function(module: ModuleType, name: str) -> FunctionType:
         is_function = isinstance(candidate, FunctionType) and candidate.__globals__ is vars(module)
         return is_function and getattr(candidate, "__qualname__", None) == name
 
-    if is_own(found := require(module, name)):
+    if is_own(found := inspect.unwrap(require(module, name), stop=is_own)):
         return found
     for found in gc.get_referrers(vars(module)):  # a function refers to its module's namespace
         if is_own(found):

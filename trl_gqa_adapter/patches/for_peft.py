@@ -16,6 +16,7 @@ from trl_gqa_adapter.patches.edits import (
     SetItem,
     WrapAttribute,
     WrapFunction,
+    add_dataclass_fields,
     own_function,
     require,
 )
@@ -37,11 +38,7 @@ def install_tuner(peft: ModuleType) -> Iterator[Edit]:
 def extend_config(peft: ModuleType) -> Iterator[Edit]:
     stock = require(peft, "AdaptionPromptConfig")
     added = ("modules_to_save", "trainable_token_indices")
-    fields = [(name, Any, dataclasses.field(default=None)) for name in added]
-    extended = dataclasses.make_dataclass(stock.__name__, fields, bases=(stock,))
-    # The class is edited in place because the user's script may have imported it already.
-    for name in ("__init__", "__repr__", "__eq__", "__dataclass_fields__", *added):
-        yield SetAttribute(stock, name, vars(extended)[name])
+    yield from add_dataclass_fields(stock, [(name, Any, dataclasses.field(default=None)) for name in added])
     mixin = require(peft.config, "PeftConfigMixin")
     yield WrapAttribute(mixin, "save_pretrained", lambda: wrappers.peft_config.save_pretrained)
     yield WrapAttribute(mixin, "from_json_file", lambda: wrappers.peft_config.from_json_file)
@@ -95,6 +92,25 @@ def keep_stages_apart(peft: ModuleType) -> Iterator[Edit]:
     yield WrapAttribute(plain, "save_pretrained", lambda: wrappers.transformers_adapters.save_pretrained)
 
 
+def serve_model_config(peft: ModuleType) -> Iterator[Edit]:
+    module = getattr(peft, "mapping_func", None) or require(peft, "mapping")
+    yield WrapFunction(own_function(module, "get_peft_model"), lambda: wrappers.trl_adapters.get_peft_model)
+
+
+def amend_card(peft: ModuleType) -> Iterator[Edit]:
+    yield WrapAttribute(
+        require(peft, "PeftModel"), "create_or_update_model_card", lambda: wrappers.model_cards.for_peft
+    )
+
+
+def extend_helpers(module: ModuleType) -> Iterator[Edit]:
+    if hasattr(module, "hotswap_adapter"):
+        yield WrapFunction(own_function(module, "hotswap_adapter"), lambda: wrappers.peft_helpers.hotswap_adapter)
+    if hasattr(module, "rescale_adapter_scale"):
+        rescale = own_function(module, "rescale_adapter_scale")
+        yield WrapFunction(rescale, lambda: wrappers.peft_helpers.rescale_adapter_scale)
+
+
 PATCHES = [
     Patch(
         "peft.tuner",
@@ -132,4 +148,17 @@ PATCHES = [
         ["peft"],
         keep_stages_apart,
     ),
+    Patch(
+        "peft.helpers",
+        "hotswap_adapter and rescale_adapter_scale know only LoRA",
+        ["peft.helpers", "peft.utils.hotswap"],
+        extend_helpers,
+    ),
+    Patch(
+        "peft.gqa_adapter",
+        "an adapter that TRL's gqa_adapter asked for takes its task from the model, and goes on from a saved one",
+        ["peft"],
+        serve_model_config,
+    ),
+    Patch("peft.model_card", "the model card does not say what loads the adapter", ["peft"], amend_card),
 ]

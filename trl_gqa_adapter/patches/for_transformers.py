@@ -56,6 +56,12 @@ def prepare_training(module: ModuleType) -> Iterator[Edit]:
     yield WrapAttribute(trainer, "train", lambda: wrappers.trainer.train)
 
 
+def report_progress(module: ModuleType) -> Iterator[Edit]:
+    trainer = require(module, "Trainer")
+    yield WrapAttribute(trainer, "log", lambda: wrappers.trainer_progress.log)
+    yield WrapAttribute(trainer, "train", lambda: wrappers.trainer_progress.train)
+
+
 def restore_every_adapter(module: ModuleType) -> Iterator[Edit]:
     trainer = require(module, "Trainer")
     yield WrapAttribute(trainer, "_load_from_checkpoint", lambda: wrappers.trainer.load_checkpoint)
@@ -66,6 +72,26 @@ def replace_neftune(module: ModuleType) -> Iterator[Edit]:
     yield WrapAttribute(require(module, "Trainer"), "train", lambda: wrappers.trainer_neftune.train)
 
 
+def config_class(module: ModuleType) -> object:
+    return getattr(module, "PreTrainedConfig", None) or require(module, "PretrainedConfig")
+
+
+def read_exported_config(module: ModuleType) -> Iterator[Edit]:
+    yield WrapAttribute(config_class(module), "get_config_dict", lambda: wrappers.transformers_exported.get_config_dict)
+
+
+def load_exported_model(module: ModuleType) -> Iterator[Edit]:
+    model = require(module, "PreTrainedModel")
+    yield WrapAttribute(model, "from_pretrained", lambda: wrappers.transformers_exported.from_pretrained)
+    yield WrapAttribute(model, "save_pretrained", lambda: wrappers.transformers_exported.save_pretrained)
+
+
+EXPORTED_CONFIG = Patch(
+    "transformers.exported_config",
+    "an exported model's config names a type that only this package knows, so that nothing runs it without its prompts",
+    ["transformers.configuration_utils"],
+    read_exported_config,
+)
 PATCHES = [
     Patch(
         "transformers.attention",
@@ -104,9 +130,22 @@ PATCHES = [
         restore_every_adapter,
     ),
     Patch(
+        "transformers.trainer_progress",
+        "nothing shows whether an adapter that starts at zero has begun to learn",
+        ["transformers.trainer"],
+        report_progress,
+    ),
+    Patch(
         "transformers.neftune",
         "neftune_noise_alpha scales noise by the batch's length, reaches rollouts and doubles after a crash",
         ["transformers.trainer"],
         replace_neftune,
+    ),
+    EXPORTED_CONFIG,
+    Patch(
+        "transformers.exported_model",
+        "gives an exported model its prompts, and refuses to save it without them",
+        ["transformers.modeling_utils"],
+        load_exported_model,
     ),
 ]

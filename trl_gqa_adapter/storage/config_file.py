@@ -25,6 +25,8 @@ PROMPT_TYPE = "ADAPTION_PROMPT"
 OUR_KEY = "trl_gqa_adapter"
 # No module or method has this name, so stock PEFT raises where it would otherwise load a part of the adapter.
 NOT_FOR_STOCK = "needs trl_gqa_adapter"
+# That error does not quote the name, but stock PEFT's error or warning about an unknown key does.
+NAMES_US = "needs_trl_gqa_adapter"
 # Lets a resumed run see that it must read the config, which PEFT does not do for an adapter that it has already.
 STACKED_NOTE = "adapter_below.txt"
 
@@ -82,6 +84,7 @@ def to_saved(fields: Fields, config: PeftConfig) -> Fields:
             block[config.saved_as] = {name: fields.pop(name) for name in _own_fields(type(config))}
         if has_extra_modules(config) or (isinstance(config, OwnConfig) and not config.stock_peft_can_load()):
             block["target_modules"], fields["target_modules"] = config.target_modules, NOT_FOR_STOCK
+            fields[NAMES_US] = True
     if below := recorded_below(config):
         block["below"] = list(map(dataclasses.asdict, below))
     if below or (isinstance(config, OwnConfig) and config.file_format == 2):
@@ -100,7 +103,11 @@ def from_saved(fields: Fields) -> Fields:
     if fields.get("peft_type") != PROMPT_TYPE:
         return fields
     known = _field_names(AdaptionPromptConfig)
-    if unknown := fields.keys() - {*known, "peft_version"}:  # as PEFT does from 0.15. Earlier releases would raise.
+    if unknown := fields.keys() - {
+        *known,
+        "peft_version",
+        NAMES_US,
+    }:  # as PEFT does from 0.15. Earlier releases would raise.
         warnings.warn(f"Ignoring {sorted(unknown)} in adapter_config.json. A later peft may use them.", stacklevel=2)
     return {name: value for name, value in fields.items() if name in known}
 

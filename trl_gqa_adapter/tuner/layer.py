@@ -1,12 +1,16 @@
 """The module that holds one host's parts. It hangs on the host as `adaption`, so base weights keep their paths."""
 
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from trl_gqa_adapter.attention.prompt_states import KeyReader, PromptStates, StatesByRow, Term, read_states
+from trl_gqa_adapter.attention.reuse import reused
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.patch_state import require_patches
+from trl_gqa_adapter.tuner import mixed_batch
 from trl_gqa_adapter.tuner.part import Part, PartPlan
 
 if TYPE_CHECKING:
@@ -35,7 +39,32 @@ class AdaptionLayer(nn.Module):
 
     def active_parts(self) -> list[Part]:
         names = () if self._disable_adapters else self._active_adapter
-        return [cast(Part, self.adapters[name]) for name in names if name in self.adapters]
+        return [part for part in self.parts_of(names) if part is not None]
+
+    def parts_of(self, names: Iterable[str]) -> list[Part | None]:
+        parts: dict[str, Any] = cast(nn.Module, self._modules["adapters"])._modules  # several times faster, each token
+        return [parts.get(name) for name in names]
+
+    def is_active(self) -> bool:
+        rows = mixed_batch.rows_of(self)
+        return any(part is not None for part in (self.active_parts() if rows is None else self.parts_of(rows)))
+
+    def terms(self, attention: nn.Module, inputs: dict[str, Any], read_keys: KeyReader) -> Sequence[Term]:
+        """For a layer of prompts."""
+        if (rows := mixed_batch.rows_of(self)) is not None:
+            return reused((self, rows), self._terms_by_row, rows, attention, inputs, read_keys)
+        return [reused(part, read_states, part, attention, inputs, read_keys) for part in self.active_parts()]
+
+    def _terms_by_row(
+        self, rows: tuple[str, ...], attention: nn.Module, inputs: dict[str, Any], read_keys: KeyReader
+    ) -> Sequence[Term]:
+        by_shape: dict[object, dict[str, PromptStates]] = {}
+        for name in dict.fromkeys(rows):
+            if (part := self.parts_of([name])[0]) is not None:
+                with mixed_batch.only(name):  # so that the prompt passes through its own adapter's scales
+                    states = read_states(part, attention, inputs, read_keys)
+                by_shape.setdefault((states.keys.shape, states.gate.shape), {})[name] = states
+        return [StatesByRow([alike.get(name) for name in rows]) for alike in by_shape.values()]
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         require_patches("save an adaption prompt")  # stock PEFT would write keys that nothing loads

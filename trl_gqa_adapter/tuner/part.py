@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +17,12 @@ from trl_gqa_adapter.models.shards import is_dtensor, replicated_beside, times, 
 class Part(nn.Module):
     """One adapter's tensors at one place in the model, each held divided by its scale, which is a power of two.
 
-    Each kind has a `forward`, because offloading and ZeRO-3 fetch a module's parameters only when it is called.
+    Read them by calling the part: offloading, FSDP1 and ZeRO-3 fetch a module's parameters only then.
     """
 
     scales: Tensor
+    strength = 1.0  # PEFT's rescale_adapter_scale changes it for a while
+    linear_in: ClassVar[tuple[str, ...]]  # the tensors that the part's effect is proportional to
 
     def __init__(
         self, values: Mapping[str, Tensor], steps: Mapping[str, float], units: Mapping[str, float] | None = None
@@ -39,10 +41,13 @@ class Part(nn.Module):
         self._before_cast: dict[str, Tensor] = {}
         self._remember_full_precision()
 
-    def true_values(self) -> list[Tensor]:
-        """In the order of `tensor_names`."""
-        scales = self.scales.clone()  # DDP rewrites buffers in place, between two forward passes too
-        return [getattr(self, name) * scales[index] for index, name in enumerate(self.tensor_names)]
+    def forward(self) -> list[Tensor]:
+        """The true values, in the order of `tensor_names`."""
+        scales = self.scales.clone().unbind()  # DDP rewrites buffers in place, between two forward passes too
+        values = {name: getattr(self, name) * scales[index] for index, name in enumerate(self.tensor_names)}
+        if self.strength != 1:
+            values |= {name: values[name] * self.strength for name in self.linear_in if name in values}
+        return list(values.values())
 
     def scale(self, name: str) -> float:
         return float(self.scales[self.tensor_names.index(name)])

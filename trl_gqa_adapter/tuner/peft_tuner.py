@@ -1,7 +1,6 @@
 """The tuner that a PeftModel gets for ADAPTION_PROMPT: one class of our own for every PEFT release."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -17,6 +16,7 @@ from trl_gqa_adapter.tuner.layer import CANNOT_MERGE_FOR_A_WHILE, as_names
 from trl_gqa_adapter.tuner.lower_adapters import PinnedModules
 from trl_gqa_adapter.tuner.plan import Plan, make_plan
 from trl_gqa_adapter.tuner.record import Record, check_name, record_of
+from trl_gqa_adapter.tuner.row_names import using_row_names
 from trl_gqa_adapter.tuner.stacking import new_record
 
 # True while PEFT builds an adapter only to overwrite it from a file.
@@ -25,6 +25,8 @@ is_loading = ContextVar("is_loading", default=False)
 
 class AdaptionPromptTuner(nn.Module):
     """Where PeftModel makes an adapter's wrappers itself, `integrations.peft_model` adds them to the record."""
+
+    reference: str | None = None  # a frozen adapter that `disable_adapter()` switches to, in place of none
 
     def __init__(self, model: nn.Module, config: AdaptionPromptConfig, adapter_name: str) -> None:
         super().__init__()
@@ -115,7 +117,8 @@ class AdaptionPromptTuner(nn.Module):
         self.own_record().switch(self.active_adapters, enabled=True)
 
     def disable_adapter_layers(self) -> None:
-        self.own_record().switch(self.active_adapters, enabled=False)
+        names = self.active_adapters if self.reference is None else [self.reference]
+        self.own_record().switch(names, enabled=self.reference is not None)
 
     def delete_adapter(self, adapter_name: str) -> None:
         record = self.own_record()
@@ -158,6 +161,12 @@ class AdaptionPromptTuner(nn.Module):
 
     unmerge_adapter = merge_adapter
 
+    def add_weighted_adapter(self, *args: object, **kwargs: object) -> NoReturn:
+        raise AdapterError(
+            "Adaption prompts cannot be averaged: a mean of two prompts does not give the mean of their effects. To "
+            "run several at once, call model.base_model.set_adapter() with a list of names."
+        )
+
     # PeftModel calls the three methods below.
 
     def _cast_adapter_dtype(self, adapter_name: str, autocast_adapter_dtype: bool = True) -> None:
@@ -168,11 +177,11 @@ class AdaptionPromptTuner(nn.Module):
     def _temporarily_active(self, adapter_name: str) -> AbstractContextManager[None]:
         return nullcontext()  # inactive adapters stay in the model, so there is nothing to swap in
 
-    @contextmanager
-    def _enable_peft_forward_hooks(self, *args: object, **kwargs: object) -> Iterator[None]:
-        if kwargs.get("adapter_names") is not None:  # PeftModel would drop the argument
-            raise AdapterError("Adaption prompts do not take adapter_names. Call set_adapter() for each batch.")
-        yield
+    def _enable_peft_forward_hooks(self, *args: object, **kwargs: object) -> AbstractContextManager[None]:
+        if (names := kwargs.get("adapter_names")) is None or not self._record.enabled:
+            return nullcontext()
+        inputs = (*args[:1], *map(kwargs.get, ("inputs", "input_ids", "inputs_embeds")))
+        return using_row_names(self.own_record(), names, inputs)
 
 
 BaseTuner.register(AdaptionPromptTuner)  # its interface holds across releases, while what a subclass must supply varies

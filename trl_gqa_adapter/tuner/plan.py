@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from trl_gqa_adapter.attention.fixed_prompts import FixedPrompts
 from trl_gqa_adapter.errors import AdapterError
-from trl_gqa_adapter.models.decoder import Decoder, find_supported_decoder
+from trl_gqa_adapter.models.decoder import Decoder, check_not_tensor_parallel, find_supported_decoder
 from trl_gqa_adapter.tuner.config import AdaptionPromptConfig, OwnConfig, head_names, plan_prompts
 from trl_gqa_adapter.tuner.extra_modules import check_extra_modules, other_methods_layers, outside_saved_modules
 from trl_gqa_adapter.tuner.part import Part, PartPlan
@@ -32,8 +33,11 @@ class Plan:
 
 def make_plan(model: nn.Module, config: AdaptionPromptConfig) -> Plan:
     decoder = find_supported_decoder(model)
-    if (getattr(model, "_tp_size", None) or 1) > 1:  # each rank would see only its own heads' share of the gradient
-        raise AdapterError("Adaption prompts do not support tensor parallelism. Load the model without tp_plan.")
+    check_not_tensor_parallel(model)
+    if any(isinstance(getattr(attention, "adaption", None), FixedPrompts) for attention in decoder.attentions.values()):
+        raise AdapterError(
+            "This model was exported with prompts, and takes no more. Use LoRA, or go on from the adapter."
+        )
     source, config = source_of(config), copy.deepcopy(config)
     if isinstance(config, OwnConfig):
         config.check_fields()

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
-from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from trl_gqa_adapter.attention import dispatch_seam, hook_seam
+from trl_gqa_adapter.attention import seams
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.base_weights import input_unit
 from trl_gqa_adapter.tuner.part import Part, PartPlan
@@ -16,14 +15,13 @@ from trl_gqa_adapter.tuner.prompt_start import with_strong_keys
 PROMPT, GATE = "adaption_prompt", "adaption_gate"
 CANNOT_MERGE = (
     "An adaption prompt cannot be merged into the base weights: it is a second softmax over keys of its own, which no "
-    "change to a projection reproduces. Keep the adapter beside the base with save_pretrained(), or drop it with "
-    "unload(). A LlamaAdapterV2Config with adapter_layers=0 has no prompts, and merges."
+    "change to a projection reproduces. To serve it, use trl_gqa_adapter.export(). A LlamaAdapterV2Config with "
+    "adapter_layers=0 has no prompts, and merges."
 )
 
 
 class GatedPrompt(Part):
-    def forward(self) -> list[Tensor]:
-        return self.true_values()
+    linear_in = (GATE,)
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,4 @@ class PromptPlan(PartPlan):
         raise AdapterError(CANNOT_MERGE)
 
     def attach(self, handles: list[RemovableHandle]) -> None:
-        if self.decoder.has_dispatch:
-            dispatch_seam.attach(self.host, self.decoder.key_source, handles)
-        else:
-            hook_seam.attach(self.host, handles)
+        seams.attach(self.decoder, self.host, handles)

@@ -7,6 +7,7 @@ from typing import Literal
 
 from torch import nn
 
+from trl_gqa_adapter.attention import reuse
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.decoder import Decoder
 from trl_gqa_adapter.tuner import backward, extra_modules
@@ -48,7 +49,7 @@ class Record:
         self.decoder, self.manager = decoder, manager
         self.adapters: dict[str, Adapter] = {}
         self.layers: dict[nn.Module, AdaptionLayer] = {}  # by host
-        self.handles = backward.attach(decoder)
+        self.handles = [*backward.attach(decoder), *reuse.attach(decoder.owner)]
         self.frozen = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
         self.pinned = PinnedModules()
         self.below: dict[str, LowerAdapter] = {}  # described when a stage begins, while their values can be read

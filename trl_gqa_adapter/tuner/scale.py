@@ -9,10 +9,13 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from trl_gqa_adapter.attention.reuse import reused
+from trl_gqa_adapter.compat import is_compiling
 from trl_gqa_adapter.errors import AdapterError, installed_version
 from trl_gqa_adapter.models.base_weights import weight_unit
 from trl_gqa_adapter.models.norms import measured_offset
 from trl_gqa_adapter.models.sites import Site
+from trl_gqa_adapter.tuner import mixed_batch
 from trl_gqa_adapter.tuner.layer import AdaptionLayer
 from trl_gqa_adapter.tuner.part import Part, PartPlan
 
@@ -20,14 +23,7 @@ SCALE, DOWN, UP = "adaption_scale", "adaption_down", "adaption_up"
 
 
 class OutputScale(Part):
-    def forward(self, inputs: Tensor, output: Tensor) -> Tensor:
-        scale, *low_rank = (value.to(output.device, output.dtype) for value in self.true_values())
-        output = torch.addcmul(output, output, scale)  # 1 + scale would round a small scale away in 16 bits
-        if not low_rank:
-            return output
-        down, up = low_rank
-        hidden = nn.functional.linear(inputs.to(output.device, output.dtype), down)
-        return torch.addcmul(output, hidden, up[:, 0]) if len(down) == 1 else output + hidden @ up.T
+    linear_in = (SCALE, UP)
 
 
 @dataclass(frozen=True)
@@ -62,40 +58,86 @@ class ScalePlan(PartPlan):
         # First, so that anyone else's hook sees the output that the model goes on with.
         handles.append(self.host.register_forward_hook(apply_scales, with_kwargs=True, prepend=True))
 
-    @torch.no_grad()
     def prepare_fold(self, part: Part) -> Callable[[], None]:
-        host: Any = self.host
-        is_projection = self.site.input_width is not None
-        is_plain = type(getattr(host, "weight", None)) is nn.Parameter and host.weight.is_floating_point()
-        if not is_plain or (is_projection and type(host).forward is not nn.Linear.forward):
-            raise AdapterError(
-                f"Cannot merge into {self.path}, a {type(host).__name__} that is quantized or sharded. Load the "
-                "base whole and in full precision, load the adapter onto it, and merge that."
-            )
-        if host.weight.is_meta or host.weight.numel() == 0:
-            raise AdapterError(
-                f"Cannot merge into {self.path}, which is offloaded or partitioned. Load the base whole."
-            )
-        scale, *low_rank = (value.to(host.weight.device, torch.float32) for value in part.true_values())
-        offset = 0.0 if is_projection else measured_offset(host)
-        if offset is None:
-            raise AdapterError(f"Cannot merge into {self.path}: {type(host).__name__} does not multiply by its weight.")
+        return prepare_fold(part, self.host, self.path)
 
-        @torch.no_grad()
-        def fold() -> None:
-            weight = host.weight.to(torch.promote_types(host.weight.dtype, torch.float32))
-            weight = weight + (weight + offset) * (scale[:, None] if is_projection else scale)
-            host.weight.copy_(weight + low_rank[1] @ low_rank[0] if low_rank else weight)
-            if isinstance(getattr(host, "bias", None), Tensor):
-                host.bias.copy_(host.bias * (1 + scale))
 
-        return fold
+@torch.no_grad()
+def prepare_fold(part: Part, host: Any, path: str) -> Callable[[], None]:
+    """The step that writes the part into the weights of its host, or of a copy of that."""
+    is_projection = hasattr(host, "in_features")
+    is_plain = type(getattr(host, "weight", None)) is nn.Parameter and host.weight.is_floating_point()
+    if not is_plain or (is_projection and type(host).forward is not nn.Linear.forward):
+        raise AdapterError(
+            f"Cannot merge into {path}, a {type(host).__name__} that is quantized or sharded. Load the base whole and "
+            "in full precision, load the adapter onto it, and merge that."
+        )
+    if host.weight.is_meta or host.weight.numel() == 0:
+        raise AdapterError(f"Cannot merge into {path}, which is offloaded or partitioned. Load the base whole.")
+    scale, *low_rank = (value.to(host.weight.device, torch.float32) for value in part())
+    offset = 0.0 if is_projection else measured_offset(host)
+    if offset is None:
+        raise AdapterError(f"Cannot merge into {path}: {type(host).__name__} does not multiply by its weight.")
+
+    @torch.no_grad()
+    def fold() -> None:
+        weight = host.weight.to(torch.promote_types(host.weight.dtype, torch.float32), copy=True)
+        weight.mul_(1 + (scale[:, None] if is_projection else scale))
+        if low_rank:
+            weight.addmm_(low_rank[1].to(weight), low_rank[0].to(weight))
+        host.weight.copy_(weight.add_(scale) if offset else weight)
+        if isinstance(getattr(host, "bias", None), Tensor):
+            host.bias.copy_(host.bias * (1 + scale))
+
+    return fold
 
 
 def apply_scales(host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Tensor:
-    for part in cast(AdaptionLayer, host.adaption).active_parts():
-        output = part(args[0] if args else next(iter(kwargs.values())), output)
+    layer = cast(AdaptionLayer, host._modules["adaption"])
+    inputs = args[0] if args else next(iter(kwargs.values()))
+    if (rows := mixed_batch.rows_of(layer)) is not None:
+        return _scaled_by_row(inputs, output, reused((layer, rows), _stacked_values, layer.parts_of(rows), output))
+    for part in layer.active_parts():
+        # Under autocast, one module's output can change dtype between two passes.
+        values = _values(part, output) if is_compiling() else reused((part, output.dtype), _values, part, output)
+        output = _scaled(inputs, output, *values)
     return output
+
+
+def _values(part: Part, output: Tensor) -> list[Tensor]:
+    """The scale, and the low-rank term's two matrices if there is one, ready to multiply from the right."""
+    scale, *low_rank = (value.to(output.device, output.dtype) for value in part())
+    return [scale, *(matrix.T for matrix in low_rank)]
+
+
+def _scaled(inputs: Tensor, output: Tensor, scale: Tensor, down: Tensor | None = None, up: Any = None) -> Tensor:
+    """The change is worked out apart, since 1 + scale would round a small scale away in 16 bits."""
+    if down is None:
+        return torch.addcmul(output, output, scale)
+    return output + torch.addcmul(inputs.to(down) @ down @ up, output, scale).to(output.dtype)
+
+
+def _stacked_values(parts: list[Part | None], output: Tensor) -> list[Tensor]:
+    """One entry for each row. Zeros stand in for a row without a part, and fill a lower rank up."""
+    own = {part: _values(part, output) for part in dict.fromkeys(parts) if part is not None}
+    stacked = []
+    for index in range(max(map(len, own.values()), default=0)):
+        tensors = {part: values[index] for part, values in own.items() if index < len(values)}
+        stack = output.new_zeros(len(parts), *max(each.shape for each in tensors.values()))
+        for row, part in enumerate(parts):
+            if part in tensors:
+                stack[row][tuple(map(slice, tensors[part].shape))] = tensors[part]
+        stacked.append(stack)
+    return stacked
+
+
+def _scaled_by_row(inputs: Tensor, output: Tensor, stacked: list[Tensor]) -> Tensor:
+    if not stacked:
+        return output
+    scale, *low_rank = stacked
+    rows = len(scale)  # each with its beams and tokens, which lie together
+    by_row = inputs.reshape(rows, -1, inputs.shape[-1]), output.reshape(rows, -1, *scale.shape[1:])
+    return _scaled(*by_row, scale[:, None], *low_rank).view(output.shape)
 
 
 def has_scales(parts: Iterable[PartPlan]) -> bool:

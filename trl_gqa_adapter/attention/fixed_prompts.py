@@ -1,0 +1,41 @@
+"""The prompts of an exported model: keys and values that were worked out once, and are now a piece of the base."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from trl_gqa_adapter.attention import reuse, seams
+from trl_gqa_adapter.attention.prompt_states import KeyReader, PromptStates, Term
+from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.models.base_weights import execution_device
+from trl_gqa_adapter.models.decoder import Decoder
+
+
+class FixedPrompt(nn.Module):
+    def __init__(self, states: PromptStates) -> None:
+        super().__init__()
+        for name in ("keys", "values", "gate"):
+            self.register_buffer(name, getattr(states, name), persistent=False)
+
+    def forward(self, device: torch.device) -> PromptStates:
+        return PromptStates(*(tensor.to(device) for tensor in self.buffers()))
+
+
+class FixedPrompts(nn.ModuleList):
+    def is_active(self) -> bool:
+        return True
+
+    def terms(self, attention: nn.Module, inputs: dict[str, Any], read_keys: KeyReader) -> Sequence[Term]:
+        return [reuse.reused(prompt, prompt, inputs["hidden_states"].device) for prompt in self]
+
+
+def attach(decoder: Decoder, prompts: Mapping[int, list[PromptStates]]) -> None:
+    if unknown := prompts.keys() - decoder.attentions.keys():
+        raise AdapterError(f"This export has a prompt for layer {min(unknown)}, which the loaded model lacks.")
+    for index, of_layer in prompts.items():
+        attention = decoder.attentions[index]
+        attention.adaption = FixedPrompts(map(FixedPrompt, of_layer)).to(execution_device(attention))
+        seams.attach(decoder, attention, [])
+    reuse.attach(decoder.owner)

@@ -1,0 +1,27 @@
+"""A folder that appears whole or not at all."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trl_gqa_adapter.errors import AdapterError
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """Yields a scratch folder to fill."""
+    if os.path.lexists(target) and not (target.is_dir() and not any(target.iterdir())):
+        raise AdapterError(f"{target} exists and is not an empty folder. Nothing is overwritten: choose another.")
+    exists = target.is_dir()  # then it may be a mount or someone's working directory, which cannot be replaced
+    nearest = next(folder for folder in (target.absolute(), *target.absolute().parents) if folder.exists())
+    with tempfile.TemporaryDirectory(prefix=".unfinished-export-", dir=nearest) as scratch:
+        (filled := Path(scratch, "model")).mkdir()
+        yield filled
+        if not exists:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            filled.rename(target)
+            return
+        for file in sorted(filled.iterdir(), key=lambda file: file.name == "config.json"):  # nothing loads without it
+            file.rename(target / file.name)

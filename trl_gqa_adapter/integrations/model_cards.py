@@ -1,0 +1,97 @@
+"""Wrappers of the methods that write a model card. They add a quick start that loads the adapter."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import peft
+from huggingface_hub import ModelCard
+
+from trl_gqa_adapter.compat import named_arguments
+from trl_gqa_adapter.models.base_files import vocabulary_size, was_resized
+from trl_gqa_adapter.tuner.config import LlamaAdapterV2Config, is_prompt_config
+from trl_gqa_adapter.tuner.layer import as_names
+from trl_gqa_adapter.tuner.peft_tuner import tuner_of
+from trl_gqa_adapter.tuner.record import record_of
+from trl_gqa_adapter.tuner.sources import tokenizer_of
+from trl_gqa_adapter.tuner.stacking import adapters_below
+
+TAGS = ["llama-adapter", "trl_gqa_adapter"]
+HEADING = "## Quick start"
+SECTION = re.compile(rf"^{HEADING}\n.*?(?=^## |\Z)", re.DOTALL | re.MULTILINE)
+FIRST_HEADING = re.compile(r"^(?=## )|\Z", re.MULTILINE)
+
+
+def for_peft(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(model, *args, **kwargs)
+    _amend(model, named_arguments(["output_dir"], args, kwargs)["output_dir"], None)
+    return result
+
+
+def for_trainer(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(trainer, *args, **kwargs)
+    if record_of(trainer.model) is not None and trainer.is_world_process_zero():
+        _amend(trainer.accelerator.unwrap_model(trainer.model), trainer.args.output_dir, trainer.hub_model_id)
+    return result
+
+
+def _amend(model: Any, folder: str, repository: str | None) -> None:
+    model, file = getattr(model, "_orig_mod", model), Path(folder, "README.md")
+    if record_of(model) is None or not getattr(model, "peft_config", None) or not file.is_file():
+        return
+    card = ModelCard.load(file)
+    card.data.tags = sorted({*(card.data.get("tags") or ()), *TAGS})
+    present = SECTION.search(card.text)
+    if present is None or "from transformers import pipeline" in present[0]:  # any other is ours, or the user's own
+        section = _quick_start(model, repository or os.fspath(folder))
+        card.text = (FIRST_HEADING if present is None else SECTION).sub(lambda _: section, card.text, count=1)
+    card.save(file)
+
+
+def _quick_start(model: Any, place: str) -> str:
+    is_wrapped = isinstance(model, peft.PeftModel)
+    name = as_names(model.active_adapter if is_wrapped else model.active_adapters())[0]
+    config, base = model.peft_config[name], model.get_base_model() if is_wrapped else model
+    method = "LLaMA-Adapter V2" if isinstance(config, LlamaAdapterV2Config) else "LLaMA-Adapter"
+    method = method if is_prompt_config(config) else "an adapter over LLaMA-Adapter"
+    lower = adapters_below(model if (tuner := tuner_of(model)) is None else tuner.model, config) if is_wrapped else []
+    labels = f", num_labels={base.config.num_labels}" if config.task_type in ("SEQ_CLS", "TOKEN_CLS") else ""
+    subfolder = f", subfolder={name!r}" if is_wrapped and name != "default" else ""
+    tokenizer = tokenizer_of(model)  # a Trainer saves it beside the adapter
+    lines = [
+        "import trl_gqa_adapter.auto",
+        "from peft import PeftModel",
+        f"from transformers import AutoTokenizer, {_class_name(base)}",
+        "",
+        f"tokenizer = AutoTokenizer.from_pretrained({base.name_or_path if tokenizer is None else place!r})",
+        f"model = {_class_name(base)}.from_pretrained({base.name_or_path!r}{labels})",
+    ]
+    if was_resized(base):
+        lines.append(f"model.resize_token_embeddings({vocabulary_size(base.config)})")
+    lines += [f"model = PeftModel.from_pretrained(model, {each.source or str(each)!r})" for each in lower]
+    lines += [f"model = PeftModel.from_pretrained(model, {place!r}{subfolder})", "", *_first_call(base, tokenizer)]
+    code = "\n".join(lines)
+    about = f"This is {method}, trained with the `trl_gqa_adapter` package. Install that package to load it:"
+    return f"{HEADING}\n\n{about}\n\n```python\n{code}\n```\n\n"
+
+
+def _class_name(base: object) -> str:
+    """FSDP2 gives a model a subclass of its own."""
+    names = (cls.__name__ for cls in type(base).__mro__ if cls.__module__.startswith("transformers.models."))
+    return next(names, "AutoModelForCausalLM")
+
+
+def _first_call(base: Any, tokenizer: object) -> list[str]:
+    text = '"Why is the sky blue?"'
+    lines = [f'ids = tokenizer({text}, return_tensors="pt").input_ids']
+    if not base.can_generate():
+        return [*lines, "print(model(input_ids=ids)[0])"]
+    if getattr(tokenizer, "chat_template", None):
+        lines = [
+            f'messages = [{{"role": "user", "content": {text}}}]',
+            "text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)",
+            'ids = tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids',
+        ]
+    return [*lines, "print(tokenizer.decode(model.generate(input_ids=ids, max_new_tokens=64)[0]))"]

@@ -1,0 +1,56 @@
+"""Checks a call's `adapter_names`, and hands them to everything in the model that goes by them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from trl_gqa_adapter.errors import AdapterError, installed_version
+from trl_gqa_adapter.tuner import extra_modules, mixed_batch
+from trl_gqa_adapter.tuner.mixed_batch import BASE
+from trl_gqa_adapter.tuner.record import Record
+
+
+@contextmanager
+def using_row_names(record: Record, names: object, inputs: Iterable[object]) -> Iterator[None]:
+    """`inputs` are a call's ids or embeddings. PEFT passes them on for `generate`, which may then repeat each row."""
+    if not isinstance(names, (list, tuple)) or not names:
+        raise AdapterError(f"adapter_names must be a list with a name for each row, not {names!r}.")
+    if record.decoder.owner.training:
+        raise AdapterError("Cannot pass adapter_names while the model is in training mode. Call model.eval() first.")
+    adapters = [record.adapter(name) for name in dict.fromkeys(names) if name != BASE]
+    wrappers = {wrapper for adapter in adapters for wrapper in adapter.wrappers}
+    wrappers |= {wrapper for name in record.active for wrapper in record.adapter(name).wrappers}
+    if not all(hasattr(type(wrapper), "_mixed_batch_forward") for wrapper in wrappers):
+        raise AdapterError(f"On peft {installed_version('peft')}, adapter_names does not reach heads or saved modules.")
+    check = RowCheck(len(names))
+    if (given := next((each for each in inputs if isinstance(each, Tensor)), None)) is not None:
+        check.compare(len(given))
+    with ExitStack() as hooks:  # they fire in every thread, and act in this one alone
+        if given is None:
+            hooks.enter_context(record.decoder.layers[0].register_forward_pre_hook(check))
+        for wrapper in wrappers:
+            hooks.enter_context(wrapper.register_forward_pre_hook(_pass_names, with_kwargs=True))
+        with mixed_batch.running(mixed_batch.Batch(tuple(names), {*record.layers.values(), *wrappers, check})):
+            yield
+
+
+class RowCheck:
+    def __init__(self, names: int) -> None:
+        self.names = names
+
+    def __call__(self, first_layer: nn.Module, args: tuple[Any, ...]) -> None:
+        if args and mixed_batch.rows_of(self) is not None:
+            self.compare(len(args[0]))
+
+    def compare(self, rows: int) -> None:
+        if rows != self.names:
+            raise AdapterError(f"adapter_names has {self.names} names, but the batch has {rows} rows.")
+
+
+def _pass_names(wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (rows := mixed_batch.rows_of(wrapper)) is None:
+        return None
+    known, beams = extra_modules.adapter_names(wrapper), len(args[0]) // len(rows)
+    return args, {**kwargs, "adapter_names": [name if name in known else BASE for name in rows for _ in range(beams)]}
