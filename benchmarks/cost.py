@@ -2,60 +2,61 @@
 
     python -m benchmarks.cost
 
-All methods share one set of random weights and take turns, in a shuffled order, within each round. A ratio is taken
-inside a round, and the table gives the median and the quartiles over the rounds. On a shared machine the ratio
-of the fastest rounds is the steadier figure, so it is given too.
+All methods share one set of weights and take turns, in a shuffled order, within each round. A ratio is taken inside a
+round, and the table gives the median and the quartiles over the rounds. Without a GPU, the clock is the CPU time of one
+thread. A call that has no floor, such as loading an adapter, is compared with LoRA.
 """
 
 import argparse
 import platform
 import random
 import statistics
-from collections.abc import Callable
 from typing import Any
 
+import datasets
 import peft
 import torch
 import transformers
 
-from benchmarks.cost_methods import Case, Method, build_base, build_methods
-from benchmarks.cost_workloads import Workload, decoding, noise_alone, peak_memory, training
+import trl_gqa_adapter
+from benchmarks import cost_calls, cost_workloads
+from benchmarks.cost_methods import METHODS, Case, build_methods, load_base
+from benchmarks.cost_workloads import Workload, peak_memory
 
-
-def cpu_cases() -> list[Case]:
-    return [
-        Case("train", 1, 256, layers=7),
-        Case("train_checkpointed", 1, 256, layers=2, checkpointing=True),
-        Case("train_100_prompt_tokens", 1, 256, layers=7, adapter_len=100),
-        Case("train_10x_tokens", 1, 2560, layers=7, round_share=0.2),
-        Case("decode", 1, 256, layers=7, new_tokens=12),
-    ]
-
-
-def gpu_cases() -> list[Case]:
-    return [
-        Case("train", 4, 512, layers=30),
-        Case("train_long", 2, 4096, layers=30, checkpointing=True),
-        Case("train_checkpointed", 4, 512, layers=8, checkpointing=True),
-        Case("train_100_prompt_tokens", 4, 512, layers=30, adapter_len=100),
-        Case("train_10x_tokens", 4, 5120, layers=30, checkpointing=True, round_share=0.2),
-        *(
-            Case(f"decode_{batch}" + "_compiled" * compiled, batch, 32, layers=30, new_tokens=64, compiled=compiled)
-            for batch in (1, 32)
-            for compiled in (False, True)
-        ),
-    ]
+SERVED = ("lora", "llama_adapter", "v2", "exported")
+PROMPT = ("lora", "llama_adapter")
+CASES = {
+    "train": Case(cost_workloads.training, 1, 256),
+    "train_checkpointed": Case(cost_workloads.training, 1, 256, checkpointing=True),
+    "train_100_prompt_tokens": Case(cost_workloads.training, 1, 256, ("llama_adapter",), adapter_len=100),
+    "train_top_quarter": Case(cost_workloads.training, 1, 256, PROMPT, checkpointing=True, share_of_layers=0.25),
+    "train_short": Case(cost_workloads.training, 2, 24),
+    "train_long": Case(cost_workloads.training, 3, 700, round_share=0.25),
+    "train_wide": Case(cost_workloads.training, 1, 256, model="wide"),
+    "generate": Case(cost_workloads.generation, 1, 32, SERVED),
+    "generate_16_rows": Case(cost_workloads.generation, 16, 32, SERVED, round_share=0.5),
+    "generate_compiled": Case(cost_workloads.static_generation, 1, 32, SERVED, needs_gpu=True),
+    "own_loop": Case(cost_workloads.own_loop, 1, 32, SERVED),
+    "own_loop_probed": Case(cost_workloads.own_loop, 1, 32, SERVED, model="probed"),
+    "mixed_adapters": Case(cost_workloads.mixed_generation, 8, 32, round_share=0.5),
+    "generate_batch": Case(cost_workloads.continuous_batching, 8, 32, SERVED, round_share=0.25),
+    "sft_trainer": Case(cost_calls.sft_steps, 8, 64, has_floor=False, round_share=0.25),
+    "dpo_trainer": Case(cost_calls.dpo_steps, 4, 48, has_floor=False, round_share=0.25),
+    "grpo_trainer": Case(cost_calls.grpo_steps, 8, 16, has_floor=False, round_share=0.25),
+    "create_at_7b_width": Case(cost_calls.creating, model="7b_wide", has_floor=False, round_share=0.25),
+    "load": Case(cost_calls.loading, has_floor=False, round_share=0.5),
+    "export": Case(cost_calls.exporting, has_floor=False, round_share=0.25),
+}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="on a GPU, give a larger one")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 where it runs natively")
-    parser.add_argument("--shape", choices=["cpu", "gpu"], help="whose cases to run; default: the device's")
-    parser.add_argument("--cases", nargs="+", help="default: all")
-    parser.add_argument("--methods", nargs="+", default=["stock", "lora", "ours"], choices=["stock", "lora", "ours"])
-    parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--width", type=int, help="a narrower model, to try the script out")
+    parser.add_argument("--cases", nargs="+", choices=CASES, metavar="CASE", help=f"any of {', '.join(CASES)}")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--rounds", type=int, default=12)
     return parser.parse_args()
 
 
@@ -67,47 +68,40 @@ def interleave(workloads: dict[str, Workload], rounds: int) -> dict[str, list[fl
     return seconds
 
 
-def describe(values: list[float], show: Callable[[float], str] = "{:.3f}".format) -> str:
-    low, middle, high = statistics.quantiles(values, n=4, method="inclusive")
-    return f"{show(middle)} ({show(low)} to {show(high)})"
-
-
-def measure(base: Any, case: Case, args: argparse.Namespace) -> None:
-    methods: dict[str, Method] = build_methods(base, case, ["floor", *args.methods])
-    workloads = {name: (decoding if case.new_tokens else training)(method, case) for name, method in methods.items()}
-    memory = {name: peak_memory(workload, base.device) for name, workload in workloads.items()}  # and the warm-up
-    if case.compiled:
-        interleave(workloads, 2)
-    if case.name == "train":
-        workloads["neftune"] = noise_alone(methods["floor"], case)
+def measure(name: str, base: Any, args: argparse.Namespace) -> None:
+    case = CASES[name]
+    methods = build_methods(base, case, [each for each in case.methods if each in args.methods or not case.has_floor])
+    workloads = {key: case.workload(method.model, case) for key, method in methods.items()}
+    interleave(workloads, 1)  # the warm-up
+    is_training = case.workload is cost_workloads.training
+    memory = {key: peak_memory(workload, base.device) for key, workload in workloads.items() if is_training}
     seconds = interleave(workloads, max(2, round(args.rounds * case.round_share)))
-    for name, times in seconds.items():
-        ratios = [time / floor for time, floor in zip(times, seconds["floor"], strict=True)]
-        time = f"{statistics.median(times) * 1000:.0f} ms" if name == "floor" else describe(ratios)
-        if name == "neftune":
-            time = describe(ratios, "{:.2%}".format) + " of a step"
-        peak = f"{memory[name] / 2**20:.1f} MiB, {memory[name] / memory['floor']:.3f}" if name in memory else ""
-        print(f"| {case.name} | {name} | {time} | {min(times) / min(seconds['floor']):.3f} | {peak} |", flush=True)
+    for key, method in methods.items():
+        if method.compared_with is not None:
+            floor = seconds[method.compared_with]
+            ratios = [time / other for time, other in zip(seconds[key], floor, strict=True)]
+            low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
+            peak = f"{memory[key] / memory[method.compared_with]:.2f}" if memory else ""
+            against = f"{method.compared_with}, {statistics.median(floor) * 1000:.0f} ms"
+            print(f"| {name} | {key} | {middle:.3f} ({low:.2f} to {high:.2f}) | {peak} | {against} |", flush=True)
 
 
 def main() -> None:
     args = parse_arguments()
+    trl_gqa_adapter.patch()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
     on_gpu = args.device != "cpu"
     # Without bf16 instructions, a CPU's bf16 backward pass is some 40 times slower, and would hide every other cost.
-    dtype = args.dtype or ("bfloat16" if on_gpu or torch.ops.mkldnn._is_mkldnn_bf16_supported() else "float32")
-    shape = args.shape or ("gpu" if on_gpu else "cpu")
-    cases = {case.name: case for case in (gpu_cases() if shape == "gpu" else cpu_cases())}
-    if unknown := set(args.cases or ()) - set(cases):
-        raise SystemExit(f"error: no case is named {sorted(unknown)}. There are {list(cases)}.")
-    base = build_base(shape, args.width, args.device, getattr(torch, dtype))
-    hardware = torch.cuda.get_device_name() if on_gpu else f"{platform.machine()}, {torch.get_num_threads()} threads"
+    dtype = args.dtype or ("bfloat16" if on_gpu or torch.cpu._is_avx512_bf16_supported() else "float32")
+    torch.set_num_threads(1)
+    hardware = torch.cuda.get_device_name() if on_gpu else f"{platform.machine()}, one thread"
     versions = ", ".join(f"{library.__name__} {library.__version__}" for library in (torch, transformers, peft))
     print(f"{hardware}, {dtype}, {versions}\n")
-    print("| case | method | time over the floor's | fastest over fastest | peak memory above the weights |")
-    print("|---|---|---|---|---|")
-    for name in args.cases or cases:
-        measure(base, cases[name], args)
+    print("| Case | Method | Time | Peak memory above the weights | As a ratio to |\n|---|---|---|---|---|")
+    for name in args.cases or [name for name, case in CASES.items() if on_gpu or not case.needs_gpu]:
+        measure(name, load_base(CASES[name].model or args.model, args.device, getattr(torch, dtype)), args)
 
 
 if __name__ == "__main__":

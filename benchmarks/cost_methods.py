@@ -1,6 +1,9 @@
 """The models that `benchmarks.cost` compares."""
 
 import copy
+import tempfile
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,66 +13,108 @@ import transformers
 
 import trl_gqa_adapter
 
-SHAPES = {  # the second is Mistral-7B's
-    "cpu": {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 8, "vocab_size": 2048},
-    "gpu": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 32000},
+METHODS = ("lora", "llama_adapter", "v2", "exported")
+# Random weights: the type, the width, the feed-forward width, the layers and the heads.
+SHAPES = {
+    "wide": ("mistral", 2048, 5632, 8, 32),
+    "probed": ("olmo2", 1024, 2816, 8, 16),
+    "7b_wide": ("mistral", 4096, 14336, 4, 32),
 }
 
 
 @dataclass
 class Case:
-    name: str
-    batch: int
-    tokens: int
-    layers: int  # how many are adapted, from the top
+    workload: Callable[[Any, "Case"], Callable[[], float]]
+    batch: int = 0
+    tokens: int = 0
+    methods: tuple[str, ...] = ("lora", "llama_adapter", "v2")
+    model: str | None = None  # one of SHAPES, in place of the real one
     adapter_len: int = 10
+    share_of_layers: float | None = None  # adapted from the top, in place of each method's default
     checkpointing: bool = False
-    new_tokens: int = 0  # more than none makes it a decoding case
-    compiled: bool = False
+    has_floor: bool = True
+    needs_gpu: bool = False
     round_share: float = 1.0
 
 
 @dataclass
 class Method:
     model: Any
-    is_ours: bool
-
-    def activate(self) -> None:
-        trl_gqa_adapter.patch() if self.is_ours else trl_gqa_adapter.unpatch()
+    compared_with: str | None
 
 
-def build_base(shape: str, width: int | None, device: str, dtype: torch.dtype) -> Any:
-    sizes = SHAPES[shape] | ({"hidden_size": width, "intermediate_size": width, "vocab_size": width} if width else {})
-    config = transformers.MistralConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, sliding_window=None)
+def load_base(name: str, device: str, dtype: torch.dtype) -> Any:
+    if name not in SHAPES:
+        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device)
+    model_type, *sizes = SHAPES[name]
+    fields = dict(
+        zip(("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"), sizes, strict=True)
+    )
+    config = transformers.AutoConfig.for_model(
+        model_type, **fields, num_key_value_heads=8, vocab_size=2048, eos_token_id=2
+    )
     with torch.device(device):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).requires_grad_(False)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def twin(base: Any) -> Any:
+    """A copy that shares the weights, so that every method finds them in the same caches."""
+    return copy.deepcopy(base.requires_grad_(False), {id(parameter): parameter for parameter in base.parameters()})
+
+
+def adapter_config(name: str, depth: int, case: Case) -> Any:
+    layers = None if case.share_of_layers is None else round(depth * case.share_of_layers)
+    if name == "lora":
+        projections = [f"{kind}_proj" for kind in ("q", "k", "v", "o", "gate", "up", "down")]
+        top = None if layers is None else list(range(depth - layers, depth))
+        return peft.LoraConfig("CAUSAL_LM", r=16, lora_alpha=32, target_modules=projections, layers_to_transform=top)
+    config_class = (
+        trl_gqa_adapter.LlamaAdapterConfig if name == "llama_adapter" else trl_gqa_adapter.LlamaAdapterV2Config
+    )
+    return config_class("CAUSAL_LM", adapter_len=case.adapter_len, adapter_layers=layers)
+
+
+@torch.no_grad()
+def pretend_trained(model: Any) -> Any:
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.add_(torch.rand_like(parameter), alpha=1e-3)
+    return model
 
 
 def build_methods(base: Any, case: Case, names: list[str]) -> dict[str, Method]:
-    lowest = base.config.num_hidden_layers - case.layers
-    prompt = {"adapter_len": case.adapter_len, "adapter_layers": case.layers, "task_type": "CAUSAL_LM"}
-    lora = {"r": 8, "target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM", "init_lora_weights": False}
-    methods = {}
+    methods, depth = {}, base.config.num_hidden_layers
     for name in names:
-        method = methods[name] = Method(copy.deepcopy(base, {id(p): p for p in base.parameters()}), name == "ours")
-        method.activate()
-        if name == "lora":
-            layers = list(range(lowest, lowest + case.layers))
-            method.model = peft.get_peft_model(method.model, peft.LoraConfig(**lora, layers_to_transform=layers))
-        elif name != "floor":
-            method.model = peft.get_peft_model(method.model, peft.AdaptionPromptConfig(**prompt))
-        for key, parameter in method.model.named_parameters():
-            if key.endswith("adaption_gate"):
-                parameter.data.fill_(0.5)
+        model = pretend_trained(peft.get_peft_model(twin(base), adapter_config(name, depth, case)))
+        layers = model.get_base_model().model.layers
+        lowest = next(index for index, layer in enumerate(layers) if any(p.requires_grad for p in layer.parameters()))
+        floor = f"frozen from layer {lowest}" if case.workload.__name__ == "training" else "bare"
         if case.checkpointing:
-            method.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-        if name == "floor" and not case.new_tokens:
-            _start_gradients_at(method.model, lowest, case.checkpointing)
+            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        if case.has_floor and floor not in methods:
+            methods[floor] = Method(twin(base) if floor == "bare" else _frozen(base, lowest, case.checkpointing), None)
+        compared_with = floor if case.has_floor else None if name == "lora" else "lora"
+        methods[name] = Method(_exported(model, base) if name == "exported" else model, compared_with)
     return methods
 
 
-def _start_gradients_at(model: Any, layer: int, checkpointing: bool) -> None:
-    if checkpointing and hasattr(model, "_require_grads_hook"):
-        model.disable_input_require_grads()
-    layers = model.model.layers
-    layers[layer].register_forward_pre_hook(lambda _, args: (args[0].detach().requires_grad_(), *args[1:]))
+def _exported(model: Any, base: Any) -> Any:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Neither the adapter nor its base")
+        trl_gqa_adapter.export(model, folder)
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=model.dtype)
+    loaded.load_state_dict(base.state_dict(), assign=True)  # shared, as in `twin`. Their values cost no time.
+    return loaded.to(model.device)
+
+
+def _frozen(base: Any, lowest: int, checkpointing: bool) -> Any:
+    """Gradients flow down to that layer, and no further."""
+    model = twin(base)
+    if checkpointing:
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        if hasattr(model, "_require_grads_hook"):
+            model.disable_input_require_grads()
+    for layer in model.model.layers[:lowest]:
+        layer.gradient_checkpointing = False
+    model.model.layers[lowest].register_forward_pre_hook(lambda _, args: (args[0].detach().requires_grad_(), *args[1:]))
+    return model

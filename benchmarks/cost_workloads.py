@@ -1,86 +1,101 @@
-"""What `benchmarks.cost` runs. A workload does its work once and returns the seconds that it took."""
+"""The passes that `benchmarks.cost` times. A workload does its work once and returns the seconds that it took."""
 
 import time
 from collections.abc import Callable
-from itertools import accumulate, pairwise
-from statistics import median
+from itertools import accumulate
+from typing import Any
 
 import torch
+import transformers
 from torch.profiler import ProfilerActivity, profile
-from transformers import LogitsProcessor
 
-from benchmarks.cost_methods import Case, Method
-from trl_gqa_adapter.neftune.noise import EmbeddingNoise
+from benchmarks.cost_methods import Case, pretend_trained
 
 Workload = Callable[[], float]
+NEW_TOKENS = 24
+GREEDY = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
 
 
 def now() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    if not torch.cuda.is_initialized():
+        return time.process_time()
+    torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def random_ids(method: Method, case: Case) -> torch.Tensor:
-    return torch.randint(3, method.model.config.vocab_size, (case.batch, case.tokens), device=method.model.device)
-
-
-def training(method: Method, case: Case) -> Workload:
-    model, ids = method.model.train(), random_ids(method, case)
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, lr=1e-6) if parameters else None
-
-    def step() -> float:
-        method.activate()
+def timed(work: Callable[[], object]) -> Workload:
+    def workload() -> float:
         start = now()
+        work()
+        return now() - start
+
+    return workload
+
+
+def random_ids(model: Any, case: Case) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(3, model.config.vocab_size, (case.batch, case.tokens), generator=generator).to(model.device)
+
+
+def training(model: Any, case: Case) -> Workload:
+    ids, parameters = random_ids(model.train(), case), [each for each in model.parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, lr=1e-6, fused=True) if parameters else None  # as Trainer's default
+
+    def step() -> None:
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         if optimizer is not None:
             optimizer.step()
             optimizer.zero_grad()
-        return now() - start
 
-    return step
-
-
-class TokenClock(LogitsProcessor):
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        self.times.append(now())
-        return scores
+    return timed(step)
 
 
-def decoding(method: Method, case: Case) -> Workload:
-    """The median seconds for a token after the first."""
-    model, ids = method.model.eval(), random_ids(method, case)
-    options = {"min_new_tokens": case.new_tokens, "max_new_tokens": case.new_tokens, "do_sample": False}
-    if case.compiled:
-        options["cache_implementation"] = "static"  # on a GPU, generate() then compiles the decoding step
-        torch._dynamo.config.cache_size_limit = 64  # every method compiles the same forward
-
-    def generate() -> float:
-        method.activate()
-        clock = TokenClock()
-        model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), logits_processor=[clock], **options)
-        return median(after - before for before, after in pairwise(clock.times))
-
-    return generate
+def generation(model: Any, case: Case, **options: Any) -> Workload:
+    ids = random_ids(model.eval(), case)
+    return timed(lambda: model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **GREEDY, **options))
 
 
-def noise_alone(method: Method, case: Case) -> Workload:
-    """The embedding lookup with NEFTune on. It is far too small to show as a difference between two whole steps."""
-    ids = random_ids(method, case)
+def static_generation(model: Any, case: Case) -> Workload:
+    """On a GPU, `generate` then compiles the decoding step."""
+    torch._dynamo.config.cache_size_limit = 64  # every method compiles the same forward
+    return generation(model, case, cache_implementation="static")
 
-    def look_up() -> float:
-        noise = EmbeddingNoise(method.model, 5.0, "example", lambda: True)
-        start = now()
-        method.model.get_input_embeddings()(ids)
-        seconds = now() - start
-        noise.remove()
-        return seconds
 
-    return look_up
+def mixed_generation(model: Any, case: Case) -> Workload:
+    """Four adapters, each for two rows."""
+    if not hasattr(model, "peft_config"):
+        return generation(model, case)
+    names = ["default", "second", "third", "fourth"]
+    for name in names[1:]:
+        model.add_adapter(name, model.peft_config["default"])
+        model.set_adapter(name)
+        pretend_trained(model)
+    return generation(model, case, adapter_names=names * (case.batch // len(names)))
+
+
+def own_loop(model: Any, case: Case) -> Workload:
+    prompt = random_ids(model.eval(), case)
+
+    @torch.no_grad()
+    def decode() -> None:
+        ids, cache = prompt, None
+        for _ in range(NEW_TOKENS):
+            output = model(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            ids, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
+
+    return timed(decode)
+
+
+def continuous_batching(model: Any, case: Case) -> Workload:
+    rows = [row[: case.tokens - index] for index, row in enumerate(random_ids(model.eval(), case).tolist())]
+    settings = transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1)
+    batching = transformers.ContinuousBatchingConfig(num_blocks=16, block_size=64, max_batch_tokens=256)
+
+    def decode() -> None:
+        results = model.generate_batch(rows, settings, continuous_batching_config=batching, progress_bar=False)
+        assert [len(result.generated_tokens) for result in results.values()] == [NEW_TOKENS] * len(rows)
+
+    return timed(decode)
 
 
 def peak_memory(workload: Workload, device: torch.device) -> int:

@@ -5,16 +5,20 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+import transformers
 from tiny import (
     IDS,
+    assert_near,
     generate,
     gradients,
     logits,
     needs,
     pretend_trained,
+    prompt_config,
     tiny_model,
     tokens,
     trained_adapter,
+    v2_config,
 )
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -84,3 +88,35 @@ def test_nothing_of_the_inputs_size_is_kept_for_the_backward_pass():
     with model.disable_adapter():
         floor = large_tensors_kept()
     assert large_tensors_kept() == floor
+
+
+@needs("4.46", "a cache object that a pass returns")
+@pytest.mark.parametrize("make_config", [prompt_config, v2_config])
+def test_a_loop_of_the_users_own_reuses_the_keys_while_its_cache_lasts(base, make_config):
+    model, cache = trained_adapter(base, make_config(adapter_len=5)), transformers.DynamicCache()
+
+    def decode(cache):
+        steps = [logits(model, ids, past_key_values=cache) for ids in IDS.split([1, 7, 1, 1, 1, 1], dim=1)]
+        return torch.cat(steps, 1)
+
+    with projection_calls(model) as calls:
+        decoded = decode(cache)
+        assert calls["k", 5] == 2
+    assert_near(decoded, logits(model))
+
+    pretend_trained(model)
+    cache.crop(-IDS.shape[1])
+    for each in (cache, transformers.DynamicCache()):
+        assert_near(decode(each), logits(model))
+    with model.disable_adapter():
+        assert torch.equal(logits(model), logits(base))
+
+
+def test_a_long_prompts_weights_are_not_kept_for_the_backward_pass(base):
+    def bytes_kept(adapter_len):
+        model, kept = trained_adapter(base, adapter_len=adapter_len), []
+        with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+            model(input_ids=tokens(4, 200))
+        return sum(tensor.numel() * tensor.element_size() for tensor in kept)
+
+    assert bytes_kept(100) < 1.02 * bytes_kept(10)

@@ -166,7 +166,9 @@ def test_added_tokens_the_template_and_the_end_token(base, tmp_path):
     transformers.Trainer(model, plain_trainer(base, tmp_path).args, processing_class=tokenizer)
     both_ways(model, tmp_path)
     for folder in (tmp_path / "live", tmp_path / "saved"):
-        assert AutoTokenizer.from_pretrained(folder).apply_chat_template([{"content": "w5"}], tokenize=False) == "w5 <end>"
+        assert (
+            AutoTokenizer.from_pretrained(folder).apply_chat_template([{"content": "w5"}], tokenize=False) == "w5 <end>"
+        )
         assert transformers.GenerationConfig.from_pretrained(folder).eos_token_id == [VOCAB, 2]
 
 
@@ -179,7 +181,9 @@ def test_straight_after_training_and_through_pipeline(base, out, tmp_path):
     assert_near(logits(transformers.pipeline("text-generation", str(out)).model), expected)
 
 
-@pytest.mark.parametrize("options", [{"attn_implementation": "eager"}, {"dtype": torch.bfloat16}, {"device_map": "cpu"}])
+@pytest.mark.parametrize(
+    "options", [{"attn_implementation": "eager"}, {"dtype": torch.bfloat16}, {"device_map": "cpu"}]
+)
 def test_ways_of_loading(exported, out, options):
     assert_near(logits(transformers.LlamaForCausalLM.from_pretrained(out, **options)), exported, 0.05)
 

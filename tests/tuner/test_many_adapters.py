@@ -119,7 +119,9 @@ def test_hotswap(base, make_config, tmp_path):
 
     model, other = (trained_adapter(base, make_config()) for _ in range(2))
     for name, config in {"longer": make_config(adapter_len=7), "lora": lora_config()}.items():
-        swap = functools.partial(hotswap_adapter, model, save(trained_adapter(base, config), tmp_path / name), "default")
+        swap = functools.partial(
+            hotswap_adapter, model, save(trained_adapter(base, config), tmp_path / name), "default"
+        )
         assert_refused_untouched(model, swap, "shape|another method")
     parameters = [parameter.data_ptr() for parameter in model.parameters()]
     hotswap_adapter(model, save(other, tmp_path / "other"), "default")

@@ -233,3 +233,18 @@ def test_a_file_without_one_of_its_scales_is_refused(base, tmp_path):
 def test_a_bad_field_is_named(base, field, value):
     with pytest.raises(AdapterError, match=field):
         new_adapter(base, v2_config(**{field: value}))
+
+
+def test_second_derivatives_and_torch_func():
+    model = trained_adapter(tiny_model(backend="eager"), v2_config())
+    values = trainable(model)
+
+    def loss(values):
+        return torch.func.functional_call(model, values, (), {"input_ids": IDS}).logits.square().mean()
+
+    def size(gradients):
+        return sum(gradient.square().sum() for gradient in gradients)
+
+    first = torch.autograd.grad(loss(values), list(values.values()), create_graph=True)
+    second = dict(zip(values, torch.autograd.grad(size(first), list(values.values())), strict=True))
+    assert_near(second, torch.func.grad(lambda values: size(torch.func.grad(loss)(values).values()))(values), 1e-3)

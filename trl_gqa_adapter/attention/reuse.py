@@ -6,7 +6,7 @@ Any longer, and an optimizer step, a load or an edit would outdate it.
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -42,27 +42,33 @@ def forget_all() -> None:
 
 @contextmanager
 def for_one_generation() -> Iterator[None]:
-    outer, _thread.store = getattr(_thread, "store", None), {}
+    outer = getattr(_thread, "store", None), getattr(_thread, "is_generating", False)
+    _thread.store, _thread.is_generating = {}, True
     try:
         yield
     finally:
-        _thread.store = outer
+        _thread.store, _thread.is_generating = outer
 
 
 def before_pass(decoder: nn.Module, args: object, kwargs: dict[str, Any]) -> None:
-    if is_compiling() or getattr(_thread, "store", None) is not None:
+    if is_compiling() or getattr(_thread, "is_generating", False):
         return
-    cache: Any = kwargs.get("past_key_values")
-    # Only this class tells without waiting for the device whether it has been emptied for a new text.
-    if type(cache).__name__ == "DynamicCache":
-        if torch.is_grad_enabled() or not cache.get_seq_length():
-            _by_cache.pop(cache, None)
-        _thread.store, _thread.owner = _by_cache.setdefault(cache, {}), decoder
+    cache = _cache_among(kwargs.values())
+    earlier = {} if cache is None else _by_cache.pop(cache, {})
+    _thread.store = None if torch.is_grad_enabled() else earlier if earlier and cache.get_seq_length() else {}
 
 
 def after_pass(decoder: nn.Module, args: object, output: object) -> None:
-    if not is_compiling() and getattr(_thread, "owner", None) is decoder:
-        _thread.store = _thread.owner = None
+    if is_compiling() or getattr(_thread, "is_generating", False):
+        return
+    store, _thread.store = getattr(_thread, "store", None), None
+    if store and (cache := _cache_among(output.values() if isinstance(output, dict) else ())) is not None:
+        _by_cache[cache] = store
+
+
+def _cache_among(values: Iterable[object]) -> Any:
+    """Only these classes tell, without waiting for the device, whether they have been emptied for a new text."""
+    return next((each for each in values if type(each).__name__.endswith("DynamicCache")), None)
 
 
 def attach(decoder: nn.Module) -> list[RemovableHandle]:

@@ -18,6 +18,7 @@ from trl_gqa_adapter.models.sites import Site
 from trl_gqa_adapter.tuner import mixed_batch
 from trl_gqa_adapter.tuner.layer import AdaptionLayer
 from trl_gqa_adapter.tuner.part import Part, PartPlan
+from trl_gqa_adapter.tuner.scale_maths import scaled
 
 SCALE, DOWN, UP = "adaption_scale", "adaption_down", "adaption_up"
 
@@ -100,7 +101,7 @@ def apply_scales(host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any],
     for part in layer.active_parts():
         # Under autocast, one module's output can change dtype between two passes.
         values = _values(part, output) if is_compiling() else reused((part, output.dtype), _values, part, output)
-        output = _scaled(inputs, output, *values)
+        output = scaled(inputs, output, *values)
     return output
 
 
@@ -108,13 +109,6 @@ def _values(part: Part, output: Tensor) -> list[Tensor]:
     """The scale, and the low-rank term's two matrices if there is one, ready to multiply from the right."""
     scale, *low_rank = (value.to(output.device, output.dtype) for value in part())
     return [scale, *(matrix.T for matrix in low_rank)]
-
-
-def _scaled(inputs: Tensor, output: Tensor, scale: Tensor, down: Tensor | None = None, up: Any = None) -> Tensor:
-    """The change is worked out apart, since 1 + scale would round a small scale away in 16 bits."""
-    if down is None:
-        return torch.addcmul(output, output, scale)
-    return output + torch.addcmul(inputs.to(down) @ down @ up, output, scale).to(output.dtype)
 
 
 def _stacked_values(parts: list[Part | None], output: Tensor) -> list[Tensor]:
@@ -137,7 +131,7 @@ def _scaled_by_row(inputs: Tensor, output: Tensor, stacked: list[Tensor]) -> Ten
     scale, *low_rank = stacked
     rows = len(scale)  # each with its beams and tokens, which lie together
     by_row = inputs.reshape(rows, -1, inputs.shape[-1]), output.reshape(rows, -1, *scale.shape[1:])
-    return _scaled(*by_row, scale[:, None], *low_rank).view(output.shape)
+    return scaled(*by_row, scale[:, None], *low_rank).view(output.shape)
 
 
 def has_scales(parts: Iterable[PartPlan]) -> bool:
