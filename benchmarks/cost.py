@@ -68,6 +68,11 @@ def interleave(workloads: dict[str, Workload], rounds: int) -> dict[str, list[fl
     return seconds
 
 
+def describe(ratios: list[float]) -> str:
+    low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
+    return f"{middle:.3f} ({low:.2f} to {high:.2f})"
+
+
 def measure(name: str, base: Any, args: argparse.Namespace) -> None:
     case = CASES[name]
     methods = build_methods(base, case, [each for each in case.methods if each in args.methods or not case.has_floor])
@@ -80,10 +85,9 @@ def measure(name: str, base: Any, args: argparse.Namespace) -> None:
         if method.compared_with is not None:
             floor = seconds[method.compared_with]
             ratios = [time / other for time, other in zip(seconds[key], floor, strict=True)]
-            low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
             peak = f"{memory[key] / memory[method.compared_with]:.2f}" if memory else ""
             against = f"{method.compared_with}, {statistics.median(floor) * 1000:.0f} ms"
-            print(f"| {name} | {key} | {middle:.3f} ({low:.2f} to {high:.2f}) | {peak} | {against} |", flush=True)
+            print(f"| {name} | {key} | {describe(ratios)} | {peak} | {against} |", flush=True)
 
 
 def main() -> None:

@@ -8,10 +8,8 @@ from safetensors.torch import load_file
 from transformers.utils import cached_file
 
 from trl_gqa_adapter import patch_state
-from trl_gqa_adapter.attention import fixed_prompts
 from trl_gqa_adapter.compat import can_name_weights_in_config, named_arguments
 from trl_gqa_adapter.errors import AdapterError
-from trl_gqa_adapter.models.decoder import check_not_tensor_parallel, find_supported_decoder
 from trl_gqa_adapter.storage import exported
 
 HUB_OPTIONS = {"cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token"}
@@ -39,6 +37,10 @@ def from_pretrained(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     result = original(*args, **kwargs)
     model = result[0] if isinstance(result, tuple) else result
     if (block := exported.block_of(model.config)) is not None:
+        # Only now: reading any model's config comes through this module, and must not load the modeling code.
+        from trl_gqa_adapter.attention import fixed_prompts
+        from trl_gqa_adapter.models.decoder import check_not_tensor_parallel, find_supported_decoder
+
         check_not_tensor_parallel(model)
         try:
             tensors = load_file(block["file"])

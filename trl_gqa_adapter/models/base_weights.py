@@ -4,7 +4,6 @@ import copy
 import math
 from typing import Any
 
-import peft
 import torch
 from torch import Tensor, nn
 
@@ -102,6 +101,8 @@ def _dequantized(projection: Any) -> Tensor | None:
         return whole(weight) if weight.is_floating_point() else None
     if state is None and weight.is_floating_point():
         return weight if type(weight).__name__ in ("Parameter", "Params4bit", "Int8Params") else None
+    import peft  # only here: serving an exported model needs the rest of this module, and no peft
+
     dequantize = getattr(getattr(peft.utils, "integrations", None), "dequantize_bnb_weight", None)  # from peft 0.10
     is_rearranged = getattr(state, "packing_format_for_cpu", False)  # by inference on some CPUs
     if dequantize is None or is_rearranged or type(weight).__name__ not in ("Params4bit", "Int8Params"):
