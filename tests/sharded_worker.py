@@ -230,6 +230,7 @@ def run(setup, method, base_folder, folder, checkpoint=None):
             **watch.logits,
             "best": rank_logits(trainer),
             "kinds": kinds,
+            "log": trainer.state.log_history[1],
             "zero3": (zero3.most_gathered, zero3.reached),
         }
 

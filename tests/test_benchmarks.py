@@ -9,10 +9,11 @@ from training import ROOT, TEXTS, python
 pytestmark = needs("5.27", "the benchmarks")
 
 
-def test_cost():
-    cases = ["train", "train_checkpointed", "decode"]
-    output = python("-m", "benchmarks.cost", "--width", 64, "--rounds", 2, "--cases", *cases, cwd=ROOT).stdout
-    assert all(f"| {case} | {method} |" in output for case in cases for method in ("floor", "stock", "lora", "ours"))
+def test_cost(base_folder):
+    cases = "train train_top_quarter generate own_loop mixed_adapters generate_batch sft_trainer dpo_trainer"
+    cases = [*cases.split(), "grpo_trainer", "load", "export"]
+    output = python("-m", "benchmarks.cost", "--model", base_folder, "--rounds", 2, "--cases", *cases, cwd=ROOT).stdout
+    assert all(f"| {case} | llama_adapter |" in output for case in cases)
 
 
 def test_learning(base_folder, tmp_path):

@@ -3,7 +3,9 @@
 import json
 import re
 import runpy
+import shutil
 import sys
+from importlib.util import find_spec
 
 import pytest
 import tokenizers
@@ -68,6 +70,36 @@ def test_sft(run, inputs, tmp_path):
     before, after = held_out_losses(output)
     assert after < before and "Reloaded" in output
     assert (tmp_path / "adapter_model.safetensors").exists()
+    assert (tmp_path / "loss.png").exists() == bool(find_spec("matplotlib"))
+    saved = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    prompt = saved.apply_chat_template(
+        [{"role": "user", "content": "Why?"}], add_generation_prompt=True, tokenize=False
+    )
+    assert prompt == "### Instruction:\nWhy?\n### Response:"
+
+
+QUESTION, ANSWER = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}
+
+
+@needs("4.57", "today's SFTConfig")
+@pytest.mark.parametrize(
+    ("row", "shown"),
+    [
+        ({"text": "Why? Well, because of that."}, "\nWhy? Well,"),
+        ({"messages": [QUESTION, ANSWER]}, "[user]Why?[assistant]"),
+        ({"prompt": [QUESTION], "completion": [ANSWER]}, "[user]Why?[assistant]"),
+        ({"prompt": "Why?", "completion": "So."}, "[user]Why?[assistant]"),
+    ],
+)
+def test_sft_uses_the_models_chat_template(run, inputs, tmp_path, row, shown):
+    model = shutil.copytree(inputs[0], tmp_path / "model")
+    turns = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    (model / "chat_template.jinja").write_text(turns + "{{ '[assistant]' if add_generation_prompt else eos_token }}")
+    (tmp_path / "rows.jsonl").write_text((json.dumps(row) + "\n") * 5)
+    files = ["--model_name_or_path", model, "--dataset_name", tmp_path / "rows.jsonl", "--output_dir", tmp_path / "out"]
+    output = run("sft.py", *files, "--adapter_layers", 2)
+    before, after = held_out_losses(output)
+    assert after < before and shown in output.partition("Reloaded")[2] and "###" not in output
 
 
 @needs("4.57", "today's SFTConfig")
@@ -81,6 +113,14 @@ def test_sft_checks_the_data_before_the_model(run, flag, message):
 def test_sft_on_the_real_model(tmp_path):
     before, after = held_out_losses(python(EXAMPLES / "sft.py", cwd=tmp_path).stdout)
     assert after < 0.7 * before
+
+
+@pytest.mark.real_model
+def test_the_yaml_example(tmp_path):
+    flags = ["--config", "examples/sft.yaml", "--output_dir", tmp_path, "--max_steps", 10]
+    python("-m", "trl_gqa_adapter", "run", "trl", "sft", *flags, cwd=ROOT)
+    first, second = json.loads((tmp_path / "checkpoint-10/trainer_state.json").read_text())["log_history"]
+    assert second["loss"] < 0.7 * first["loss"] and second["adapter_scale"] > 0
 
 
 @newest

@@ -1,6 +1,9 @@
 """python -m trl_gqa_adapter run | doctor."""
 
 import json
+import os
+import sys
+from pathlib import Path
 
 import peft
 import pytest
@@ -73,11 +76,32 @@ def test_under_torchrun_and_accelerate(tmp_path):
     assert [(tmp_path / name).read_text() for name in ("rank0", "rank1", "alone")] == ["True"] * 3
 
 
+@pytest.mark.parametrize("start", ["parent.py", "./parent.sh", "parent-on-path"])
+def test_every_python_in_the_tree_is_patched_and_keeps_its_own_sitecustomize(tmp_path, start):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "sitecustomize.py").write_text("MINE = 'mine'")
+    (tmp_path / "child.py").write_text(REPORT_PATCHES + "import sitecustomize\nprint(is_patched(), sitecustomize.MINE)")
+    (tmp_path / "parent.py").write_text("import subprocess, sys\nsubprocess.run([sys.executable, 'child.py'])\nexit(3)")
+    for name in ("parent.sh", "bin/parent-on-path"):
+        (tmp_path / name).write_text(f'#!/bin/sh\n"{sys.executable}" parent.py')
+        (tmp_path / name).chmod(0o755)
+    paths = {"PYTHONPATH": str(tmp_path), "PATH": str(tmp_path / "bin") + os.pathsep + os.environ["PATH"]}
+    result = python(*RUN, start, cwd=tmp_path, environment=paths, check=False)
+    assert (result.returncode, result.stdout, result.stderr) == (3, "True mine\n", "")
+    assert python("child.py", cwd=tmp_path, environment=paths).stdout == "False mine\n"
+
+
+@pytest.mark.parametrize("command", [[], ["run"], ["export"], ["doctor"]])
+def test_the_console_script_has_help(command):
+    script = Path(sys.executable).with_name("trl-gqa-adapter")
+    assert python(script, *command, "--help").stdout.startswith(" ".join(["usage: trl-gqa-adapter", *command]))
+
+
 def test_doctor(capsys):
     assert main(["doctor"]) == 0
     report = capsys.readouterr().out
     assert transformers.__version__ in report and peft.__version__ in report and "FAILED" not in report
-    assert all(f"applied  {entry.name}: {entry.reason}" in report for entry in trl_gqa_adapter.status())
+    assert all(f"{entry.state:<8} {entry.name}: {entry.reason}" in report for entry in trl_gqa_adapter.status())
 
 
 def test_doctor_fails_when_the_maths_is_wrong(capsys, monkeypatch):

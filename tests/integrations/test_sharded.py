@@ -22,11 +22,25 @@ def why_not(setup):
     return "DistributedConfig needs transformers 5.27" if setup == "at_load" and not since("5.27") else ""
 
 
+# Each case takes many seconds, so the suite runs these, and `tox run -m kernels` every pair.
+EVERYDAY = {
+    "fsdp1": "v2",
+    "fsdp1_flat": "llama_adapter",
+    "fsdp1_sharded": "adaption_prompt",
+    "fsdp1_4bit": "adaption_prompt",
+    "fsdp2": "llama_adapter",
+    "fsdp2_checkpointed": "v2",
+    "fsdp2_sharded": "llama_adapter",
+    "at_load": "v2",
+}
+
+
 def cases(*setups, methods=METHODS):
-    skips = {name: pytest.mark.skipif(bool(why_not(name)), reason=why_not(name)) for name in setups}
-    return pytest.mark.parametrize(
-        ("setup", "method"), [pytest.param(name, method, marks=skips[name]) for name in setups for method in methods]
-    )
+    def case(setup, method):
+        marks = [pytest.mark.skipif(bool(why_not(setup)), reason=why_not(setup))]
+        return pytest.param(setup, method, marks=marks + [pytest.mark.every_pair] * (EVERYDAY.get(setup) != method))
+
+    return pytest.mark.parametrize(("setup", "method"), [case(setup, method) for setup in setups for method in methods])
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +51,7 @@ def root(request, tmp_path_factory):
     chosen = [item.callspec.params for item in request.session.items if item.module is request.module]
     pairs = {(each["setup"], each["method"]) for each in chosen if not why_not(each["setup"])}
     pairs |= {(setup, "lora") for setup, _ in pairs if setup == "zero3"}
-    torchrun(ROOT / "tests/sharded_worker.py", folder, *map(":".join, sorted(pairs)))
+    torchrun(ROOT / "tests/sharded_worker.py", folder, *map(":".join, sorted(pairs)), timeout=None)  # it has its own
     return folder
 
 
@@ -69,6 +83,15 @@ def test_the_saved_adapter_is_that_of_one_process(root, setup, method):
         assert (actual[key] - value).norm() <= 0.3 * (value - start[key]).norm() + rounding, key
     sharded_by = {"FullyShardedDataParallel", "DTensor", "DeepSpeedEngine"}
     assert all(rank["first"]["kinds"] & sharded_by for rank in ranks(root, setup, method))
+
+
+@cases(*SETUPS, methods=["adaption_prompt", "llama_adapter", "v2"])
+def test_the_log_has_the_size_of_the_whole_adapter(root, setup, method):
+    tensors = saved(root / setup / method / "first/best")
+    for kind in ("gate", "scale") if method == "v2" else ("gate",):
+        size = torch.cat([value.flatten() for key, value in tensors.items() if key.endswith(kind)]).float().abs().mean()
+        for rank in ranks(root, setup, method):
+            assert rank["first"]["log"][f"adapter_{kind}"] == pytest.approx(size.item(), rel=1e-3)
 
 
 @cases(*SETUPS)

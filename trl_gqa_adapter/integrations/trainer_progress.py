@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trl_gqa_adapter.compat import named_arguments
-from trl_gqa_adapter.tuner.progress import gates_and_scales
+from trl_gqa_adapter.tuner.progress import LOG_KEYS, WATCHED, changes, true_values
 from trl_gqa_adapter.tuner.record import record_of
 
 # A mean change below these has moved the loss by a few percent at most. docs/from-lora.md has healthy sizes.
@@ -17,19 +17,19 @@ def log(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) 
     logs = named_arguments(["logs"], args, kwargs).get("logs", {})
     is_logging_step = "loss" in logs and "learning_rate" in logs  # which every rank reaches
     if is_logging_step and (record := record_of(trainer.model)) is not None:
-        logs.update({key: values.abs().mean().item() for key, values in gates_and_scales(record).items()})
+        logs.update(changes({}, true_values(record, LOG_KEYS)))
     original(trainer, *args, **kwargs)
 
 
 def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
     is_resumed = named_arguments(["resume_from_checkpoint"], args, kwargs).get("resume_from_checkpoint")
     first = None if is_resumed else record_of(trainer.model)
-    start = {} if first is None else gates_and_scales(first)
+    start = {} if first is None else true_values(first, WATCHED)
     result = original(trainer, *args, **kwargs)
     if (record := record_of(trainer.model)) is None:
         return result
     start = start if record is first else {}  # model_init makes another
-    moved = {key: (end - start.get(key, 0)).abs().mean().item() for key, end in gates_and_scales(record).items()}
+    moved = changes(start, true_values(record, WATCHED))
     if moved and all(size < HARDLY_MOVED[key] for key, size in moved.items()) and trainer.is_world_process_zero():
         is_plain = all(record.adapters[name].plan.is_plain for name in record.active if name in record.adapters)
         rate, usual = trainer.args.learning_rate, RATE_FOR_A_PLAIN_PROMPT if is_plain else RATE_FOR_OUR_CONFIGS
