@@ -57,7 +57,10 @@ def load_rows(source: str, config: str | None, split: str) -> list[Row]:
         row: Row = {}
         for name, value in cells:
             if not is_empty(value) and not is_empty(row.get(column_key(name))):
-                raise ValueError(f"the header repeats {column_key(name)!r}, letter case and spaces aside.")
+                cause = f"repeats {column_key(name)!r}" if column_key(name) else "leaves several columns unnamed"
+                raise ValueError(
+                    f"the header {cause}. It must be the first row, with a different name for each column."
+                )
             if is_empty(row.get(column_key(name))):
                 row[column_key(name)] = value
         if not all(map(is_empty, row.values())):

@@ -113,10 +113,12 @@ def first_layer_inputs(model):
         yield seen
 
 
-def python(*arguments, cwd=None, check=True, environment=None, timeout=900):
+def python(*arguments, cwd=None, check=True, environment=None, timeout=900, typed=None):
     environment = {**os.environ, "PYTHONIOENCODING": "utf-8", "CUDA_VISIBLE_DEVICES": "", **(environment or {})}
     command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, encoding="utf-8", timeout=timeout)
+    result = subprocess.run(
+        command, cwd=cwd, env=environment, input=typed, capture_output=True, encoding="utf-8", timeout=timeout
+    )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
 

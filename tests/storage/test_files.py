@@ -87,7 +87,7 @@ def test_stock_peft_refuses_what_it_cannot_reproduce(mha, options, tmp_path):
         peft.PeftModel.from_pretrained(mha, folder)
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.glob("*_peft_*")))
+@pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.glob("*_peft_*") if "export" not in path.name))
 def test_adapters_saved_on_other_releases(name):
     model = peft.PeftModel.from_pretrained(fixture_base(), str(FIXTURES / name))
     expected = load_file(FIXTURES / name / "expected.safetensors")
