@@ -69,10 +69,16 @@ def test_compiled_and_then_from_the_compile_cache(tmp_path):
         shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize("options", [{"tensor_parallel_size": 2}, {"model_impl": "transformers"}], ids=str)
-def test_other_ways_of_running(tmp_path, options):
+def test_tensor_parallelism(tmp_path):
     model, folder = exported(tmp_path, gate="per_head")
-    assert_answers_as(model, serve(tmp_path, folder, **options))
+    assert_answers_as(model, serve(tmp_path, folder, tensor_parallel_size=2))
+
+
+@pytest.mark.parametrize("model_type", ["gemma", "phi3", "qwen2"])
+def test_the_transformers_backend(tmp_path, model_type):
+    """In vLLM 0.36, these types have no other."""
+    model, folder = exported(tmp_path, model_type)
+    assert_answers_as(model, serve(tmp_path, folder, model_impl="transformers"))
 
 
 def test_another_model_is_left_alone(tmp_path):

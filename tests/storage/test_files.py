@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import sys
+import warnings
 from pathlib import Path
 
 import peft
@@ -83,8 +84,10 @@ def test_stock_peft_refuses_what_it_cannot_reproduce(mha, options, tmp_path):
     folder = save(model, tmp_path)
     assert torch.equal(logits(peft.PeftModel.from_pretrained(copy.deepcopy(mha), folder)), logits(model))
     unpatch()
-    with pytest.raises(ValueError, match="more adapter layers"):
+    with warnings.catch_warnings(record=True) as caught, pytest.raises((TypeError, ValueError)) as refusal:
+        warnings.simplefilter("always")
         peft.PeftModel.from_pretrained(mha, folder)
+    assert any("needs_trl_gqa_adapter" in str(each) for each in (refusal.value, *caught))
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.glob("*_peft_*") if "export" not in path.name))

@@ -56,7 +56,7 @@ def expect_prompts(model: Any, config: Any, block: Mapping[str, Any], has_some_l
         reason = f"in vLLM they are tested on {', '.join(sorted(VLLM_TYPES))} only"
         raise UnsupportedModelError(config.model_type, reason, USE_TRANSFORMERS)
     wanted = set(map(int, block["prompt_lengths"]))
-    found = {extract_layer_index(each.layer_name): each for each in _attention_layers(model) if type(each) is Attention}
+    found = {extract_layer_index(each.layer_name): each for each in model.modules() if type(each) is Attention}
     if wanted - found.keys() and not has_some_layers_only:
         reason = f"vLLM has no plain attention in layer {min(wanted - found.keys())}"
         raise UnsupportedModelError(config.model_type, reason, USE_TRANSFORMERS)
@@ -83,11 +83,6 @@ def expect_prompts(model: Any, config: Any, block: Mapping[str, Any], has_some_l
 
     model.load_weights = load_with_prompts
     check = model.register_forward_hook(check_first_pass)
-
-
-def _attention_layers(model: Any) -> list[Any]:
-    """vLLM's transformers backend keeps them outside the module tree."""
-    return [*model.modules(), *getattr(model, "attention_instances", {}).values()]
 
 
 def _setting_prompts_aside(
