@@ -171,7 +171,7 @@ def launch_environment(setup, scratch):
 
 @contextlib.contextmanager
 def fsdp1_on_a_cpu():
-    """Takes out two refusals to send the first rank's weights, and a copy to the CPU whose source FSDP1 then frees."""
+    """Takes out two refusals to send the first rank's weights. FSDP1 also counts on a move to the CPU to copy."""
     read_settings = accelerate.FullyShardedDataParallelPlugin.__post_init__
 
     def read_settings_anywhere(plugin):
@@ -184,6 +184,7 @@ def fsdp1_on_a_cpu():
         mock.patch.object(accelerate.FullyShardedDataParallelPlugin, "__post_init__", read_settings_anywhere),
         mock.patch("torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states"),
         mock.patch("torch.distributed.fsdp._flat_param.FlatParamHandle.to_cpu", contextlib.nullcontext),
+        mock.patch.object(torch.Tensor, "cpu", torch.Tensor.clone),
     ):
         yield
 

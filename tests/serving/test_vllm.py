@@ -119,4 +119,4 @@ def test_the_openai_client(tmp_path):
 
 def test_our_requirements_move_none_of_vllms():
     complaints = python("-m", "pip", "check", check=False).stdout.splitlines()
-    assert [line for line in complaints if not line.endswith("which is not installed.")] == []
+    assert complaints and [line for line in complaints if "but you have" in line] == []

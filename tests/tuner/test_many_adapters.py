@@ -82,8 +82,15 @@ def test_generation(base, search):
     assert torch.equal(generate(model, ROWS, adapter_names=NAMES, **search), expected)
 
 
-def test_saved_modules_follow_the_rows(base):
-    model = with_adapters(base, head=functools.partial(v2_config, modules_to_save=["lm_head"]))
+@pytest.mark.parametrize(
+    "extras",
+    [
+        {"modules_to_save": ["lm_head"]},
+        pytest.param({"trainable_token_indices": ROWS[:3, 0].tolist()}, marks=needs("0.15", "trainable tokens", peft)),
+    ],
+)
+def test_saved_modules_follow_the_rows(base, extras):
+    model = with_adapters(base, head=functools.partial(v2_config, **extras))
     names = ["head", "default", "__base__"]
     assert_near(logits(model, ROWS[:3], adapter_names=names), row_by_row(model, names, logits))
     model.set_adapter("head")

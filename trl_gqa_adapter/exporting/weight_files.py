@@ -18,8 +18,8 @@ from trl_gqa_adapter.exporting.folding import Folding
 from trl_gqa_adapter.models.base_weights import compute_dtype
 from trl_gqa_adapter.storage import exported
 
-MOST_SHARDS = 16
-SMALLEST_SHARD = 2**24  # bytes
+MOST_SHARDS = 40
+SMALLEST_SHARD = 2**22  # bytes
 
 
 def write_weights(model: Any, folder: Path, stem: str, with_index: bool) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 from trl_gqa_adapter.errors import AdapterError, installed_version
 from trl_gqa_adapter.models.decoder import Decoder
 from trl_gqa_adapter.tuner.config import AdaptionPromptConfig, head_names
-from trl_gqa_adapter.tuner.layer import AdaptionLayer
+from trl_gqa_adapter.tuner.layer import AdaptionLayer, as_names
 from trl_gqa_adapter.tuner.part import PartPlan
 
 Wrapper = Any  # a ModulesToSaveWrapper or a TrainableTokensWrapper
@@ -129,21 +129,25 @@ def delete_from(wrapper: Wrapper, name: str) -> None:
 def running_modules(wrappers: list[Wrapper]) -> dict[Wrapper, nn.Module]:
     """For each wrapper, a plain module that computes what it does now."""
     found: dict[Wrapper, nn.Module] = {}
-    merged: dict[int, nn.Parameter] = {}  # by the base's weight, so that tied tables stay tied
+    merged: dict[int, nn.Parameter] = {}
     for wrapper in wrappers:
-        active = wrapper.active_adapter
-        names = [n for n in ([active] if isinstance(active, str) else active) if n in adapter_names(wrapper)]
-        original = original_module(wrapper)
-        if wrapper.disable_adapters or not names:
-            found[wrapper] = original
-        elif token_layer(wrapper) is None:
-            found[wrapper] = wrapper.modules_to_save[names[0]]
-        else:
-            if id(original.weight) not in merged:
-                weight = token_layer(wrapper).get_merged_weights(names).detach()
-                merged[id(original.weight)] = nn.Parameter(weight, requires_grad=False)
-            found[wrapper] = copy.deepcopy(original, dict(merged))
+        active = [] if wrapper.disable_adapters else as_names(wrapper.active_adapter)
+        found[wrapper] = module_for(wrapper, active, merged)
     return found
+
+
+def module_for(wrapper: Wrapper, names: list[str], merged: dict[int, nn.Parameter]) -> nn.Module:
+    """What the wrapper computes for these adapters. `merged` is by the base's weight, so that tied tables stay tied."""
+    names, original = [name for name in names if name in adapter_names(wrapper)], original_module(wrapper)
+    if not names:
+        return original
+    if token_layer(wrapper) is None:
+        module: nn.Module = wrapper.modules_to_save[names[0]]
+        return module
+    if id(original.weight) not in merged:
+        weight = token_layer(wrapper).get_merged_weights(names).detach()
+        merged[id(original.weight)] = nn.Parameter(weight, requires_grad=False)
+    return copy.deepcopy(original, dict(merged))
 
 
 def replace_modules(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> None:

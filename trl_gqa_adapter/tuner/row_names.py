@@ -4,9 +4,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from trl_gqa_adapter.errors import AdapterError, installed_version
+from trl_gqa_adapter.attention.reuse import reused
+from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.tuner import extra_modules, mixed_batch
 from trl_gqa_adapter.tuner.mixed_batch import BASE
 from trl_gqa_adapter.tuner.record import Record
@@ -22,8 +24,6 @@ def using_row_names(record: Record, names: object, inputs: Iterable[object]) -> 
     adapters = [record.adapter(name) for name in dict.fromkeys(names) if name != BASE]
     wrappers = {wrapper for adapter in adapters for wrapper in adapter.wrappers}
     wrappers |= {wrapper for name in record.active for wrapper in record.adapter(name).wrappers}
-    if not all(hasattr(type(wrapper), "_mixed_batch_forward") for wrapper in wrappers):
-        raise AdapterError(f"On peft {installed_version('peft')}, adapter_names does not reach heads or saved modules.")
     check = RowCheck(len(names))
     if (given := next((each for each in inputs if isinstance(each, Tensor)), None)) is not None:
         check.compare(len(given))
@@ -31,7 +31,7 @@ def using_row_names(record: Record, names: object, inputs: Iterable[object]) -> 
         if given is None:
             hooks.enter_context(record.decoder.layers[0].register_forward_pre_hook(check))
         for wrapper in wrappers:
-            hooks.enter_context(wrapper.register_forward_pre_hook(_pass_names, with_kwargs=True))
+            hooks.enter_context(wrapper.register_forward_hook(_by_row, with_kwargs=True))
         with mixed_batch.running(mixed_batch.Batch(tuple(names), {*record.layers.values(), *wrappers, check})):
             yield
 
@@ -49,8 +49,14 @@ class RowCheck:
             raise AdapterError(f"adapter_names has {self.names} names, but the batch has {rows} rows.")
 
 
-def _pass_names(wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _by_row(wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: object) -> object:
+    """Not through the wrapper's own `forward`, which can ignore the names if the active adapter has no copy in it."""
     if (rows := mixed_batch.rows_of(wrapper)) is None:
-        return None
-    known, beams = extra_modules.adapter_names(wrapper), len(args[0]) // len(rows)
-    return args, {**kwargs, "adapter_names": [name if name in known else BASE for name in rows for _ in range(beams)]}
+        return output
+    by_row = args[0].unflatten(0, (len(rows), -1))  # each with its beams
+    results: dict[int, Tensor] = {}
+    for name in dict.fromkeys(rows):
+        own = [index for index, each in enumerate(rows) if each == name]
+        module = reused((wrapper, name), extra_modules.module_for, wrapper, [name], {})
+        results.update(zip(own, module(by_row[own].flatten(0, 1), *args[1:], **kwargs).chunk(len(own)), strict=True))
+    return torch.cat([results[index] for index in range(len(rows))])
