@@ -120,3 +120,17 @@ def test_a_long_prompts_weights_are_not_kept_for_the_backward_pass(base):
         return sum(tensor.numel() * tensor.element_size() for tensor in kept)
 
     assert bytes_kept(100) < 1.02 * bytes_kept(10)
+
+
+@needs("5.27", "continuous batching on a CPU")
+def test_generate_batch_reuses_the_keys_within_a_call_alone(base):
+    model = trained_adapter(base, v2_config(adapter_len=5))
+    settings = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1)
+    batching = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
+    with projection_calls(model) as calls:
+        for _ in range(2):
+            expected = pretend_trained(model).generate(input_ids=IDS, generation_config=settings)[:, 12:].tolist()
+            calls.clear()
+            results = model.generate_batch(IDS.tolist(), settings, continuous_batching_config=batching)
+            assert [result.generated_tokens for result in results.values()] == expected
+            assert calls["k", 5] <= 4  # without reuse, two layers and five tokens make ten

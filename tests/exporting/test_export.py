@@ -276,7 +276,7 @@ print(peak() - before)
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="reads Linux's count of memory")
 def test_memory_stays_near_the_weights_size(base, tmp_path):
-    shape = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 32, "vocab_size": 8192}
+    shape = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 32, "vocab_size": 8192}
     large = load(save(tiny_model(**shape).bfloat16(), tmp_path / "base"), dtype="auto")
     size = (tmp_path / "base/model.safetensors").stat().st_size
     folders = [save(peft.get_peft_model(each, v2_config()), tmp_path / str(id(each))) for each in (base, large)]

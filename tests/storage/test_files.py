@@ -191,8 +191,10 @@ def test_layers_that_were_compiled_one_by_one(base, tmp_path):
     assert torch.equal(logits(peft.PeftModel.from_pretrained(base, str(tmp_path))), expected)
 
 
-def test_loading_reads_the_tensors_once(base, tmp_path):
+def test_loading_and_resuming_read_the_tensors_once(base, tmp_path):
     folder, reads = save(trained_adapter(base), tmp_path), []
+    four_steps(tmp_path, prompt_config(adapter_len=3)).train()
+    resumed = four_steps(tmp_path, prompt_config(adapter_len=3))
 
     def count(frame, event, _):
         if event == "call" and frame.f_code is load_file.__code__:
@@ -201,9 +203,10 @@ def test_loading_reads_the_tensors_once(base, tmp_path):
     sys.setprofile(count)
     try:
         peft.PeftModel.from_pretrained(base, folder).load_adapter(folder, "second")
+        resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     finally:
         sys.setprofile(None)
-    assert len(reads) == 2
+    assert len(reads) == 3
 
 
 @pytest.mark.parametrize(

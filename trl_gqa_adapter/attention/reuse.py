@@ -1,7 +1,7 @@
 """Keeps what an adapter works out from its own tensors, from one decoding step to the next.
 
-It lasts for one `generate` call, or else as long as the model's own key/value cache, which goes stale in the same ways.
-Any longer, and an optimizer step, a load or an edit would outdate it.
+It lasts for one call of `generate` or `generate_batch`, or else as long as the model's own key/value cache, which goes
+stale in the same ways. Any longer, and an optimizer step, a load or an edit would outdate it.
 """
 
 import threading
@@ -21,6 +21,7 @@ Store = dict[object, Any]
 
 _thread = threading.local()  # its `store` is that of the generation or the pass in progress
 _by_cache: weakref.WeakKeyDictionary[object, Store] = weakref.WeakKeyDictionary()
+_batch_calls: dict[object, Store] = {}  # the calls of `generate_batch` in progress
 
 
 def reused(key: object, work_out: Callable[..., Value], *arguments: object) -> Value:
@@ -50,8 +51,22 @@ def for_one_generation() -> Iterator[None]:
         _thread.store, _thread.is_generating = outer
 
 
+@contextmanager
+def for_one_batch_call() -> Iterator[None]:
+    """Its passes run in another thread, and its paged cache can outlive it."""
+    _batch_calls[call := object()] = {}
+    try:
+        yield
+    finally:
+        del _batch_calls[call]
+
+
 def before_pass(decoder: nn.Module, args: object, kwargs: dict[str, Any]) -> None:
     if is_compiling() or getattr(_thread, "is_generating", False):
+        return
+    if _batch_calls and any(type(each).__name__ == "PagedAttentionCache" for each in kwargs.values()):
+        is_recording = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # for later calls too
+        _thread.store = None if is_recording else next(reversed(_batch_calls.copy().values()), None)
         return
     cache = _cache_among(kwargs.values())
     earlier = {} if cache is None else _by_cache.pop(cache, {})

@@ -5,11 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
-from trl_gqa_adapter.attention.reuse import for_one_generation
+from trl_gqa_adapter.attention.reuse import for_one_batch_call, for_one_generation
 
 
 def generate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with for_one_generation():
+        return original(*args, **kwargs)
+
+
+def generate_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with for_one_batch_call():
         return original(*args, **kwargs)
 
 
