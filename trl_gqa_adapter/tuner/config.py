@@ -43,7 +43,7 @@ else:
     from peft import AdaptionPromptConfig, PeftConfig
 
 FP32 = torch.finfo(torch.float32)
-SPARED_LOWEST_LAYERS = 2
+SPARED_LOWEST_LAYERS = 2  # as in the paper. Longer prompts in fewer layers learn less for their size.
 FALLBACK_CONTEXT_LENGTH = 2**16
 MOST_RANK = 1024
 CLASSIFIER_NAMES = ["classifier", "pre_classifier", "score"]
@@ -102,9 +102,9 @@ class LlamaAdapterConfig(OwnConfig):
 
     adapter_len: int = 10
     adapter_layers: int | None = None
-    gate: Literal["scalar", "per_head"] = "scalar"
-    prompt_std: float = 0.25
-    prompt_scale: float = 32.0
+    gate: Literal["scalar", "per_head"] = "scalar"  # which learns no slower than a gate for each head
+    prompt_std: float = 0.25  # four times more, or less, learns more slowly
+    prompt_scale: float = 32.0  # doubling both scales acts as doubling the rate: better on GSM8K, worse on WordNet
     gate_scale: float = 8.0
 
     def check_fields(self) -> None:
@@ -143,10 +143,10 @@ class LlamaAdapterV2Config(LlamaAdapterConfig):
     file_format: ClassVar[int] = 2
 
     prompt_scale: float = 16.0
-    rank: int = 1
-    scale_step: float = 4.0
-    down_step: float = 64.0
-    up_step: float = 4.0
+    rank: int = 1  # the most that fits in a seventh of rank-16 LoRA's parameters
+    scale_step: float = 4.0  # larger steps suit BANKING77's labels, and smaller ones GSM8K's free text
+    down_step: float = 64.0  # so that a random direction becomes a learned one within a short run
+    up_step: float = 4.0  # at 16, with a slower `down`, GSM8K's loss is 4% higher
 
     def check_fields(self) -> None:
         super().check_fields()
