@@ -3,9 +3,11 @@
 import json
 import re
 import runpy
+import shlex
 import shutil
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -116,11 +118,17 @@ def test_sft_on_the_real_model(tmp_path):
 
 
 @pytest.mark.real_model
-def test_the_yaml_example(tmp_path):
-    flags = ["--config", "examples/sft.yaml", "--output_dir", tmp_path, "--max_steps", 10]
-    python("-m", "trl_gqa_adapter", "run", "trl", "sft", *flags, cwd=ROOT)
-    first, second = json.loads((tmp_path / "checkpoint-10/trainer_state.json").read_text())["log_history"]
-    assert second["loss"] < 0.7 * first["loss"] and second["adapter_scale"] > 0
+def test_the_readme_as_written(tmp_path):
+    """All but its first block, which installs the package and starts these tests."""
+    shutil.copytree(EXAMPLES, tmp_path / "examples")
+    blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    for kind, code in blocks[1:]:
+        program, *arguments = shlex.split(code) if kind == "sh" else (None, "-c", code)
+        script = [] if program is None else [Path(sys.executable).with_name(program)]
+        output = python(*script, *arguments, cwd=tmp_path).stdout
+        if "sft" in code.lower():
+            assert len(re.findall(r"'adapter_scale': '?0\.0*[1-9]", output)) >= 1
+    assert output.startswith("Answer: Lima")  # as the training rows do
 
 
 @newest
