@@ -104,7 +104,7 @@ def _exported(model: Any, base: Any) -> Any:
         trl_gqa_adapter.export(model, folder)
         loaded = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=model.dtype)
     loaded.load_state_dict(base.state_dict(), assign=True)  # shared, as in `twin`. Their values cost no time.
-    return loaded.to(model.device)
+    return loaded.requires_grad_(False).to(model.device)  # as the others are: torch picks some kernels by that
 
 
 def _frozen(base: Any, lowest: int, checkpointing: bool) -> Any:

@@ -1,5 +1,6 @@
 """The passes that `benchmarks.cost` times. A workload does its work once and returns the seconds that it took."""
 
+import gc
 import time
 from collections.abc import Callable
 from itertools import accumulate
@@ -100,6 +101,7 @@ def continuous_batching(model: Any, case: Case) -> Workload:
 
 def peak_memory(workload: Workload, device: torch.device) -> int:
     """The most bytes that tensors made by the workload hold at once, the optimizer's state included."""
+    gc.collect()  # or what an earlier workload left could be freed in this one, and be taken off its count
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
