@@ -49,6 +49,7 @@ def parse_arguments() -> tuple[ScriptArguments, Columns, SFTConfig, ModelConfig]
         output_dir="outputs/sft",
         learning_rate=1e-3,
         per_device_train_batch_size=4,
+        num_train_epochs=1,  # in three, V2 learns a small set by heart
         logging_steps=5,
         gradient_checkpointing=has_gpu,
         bf16=has_gpu and torch.cuda.is_bf16_supported() and "--fp16" not in sys.argv,

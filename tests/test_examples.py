@@ -128,7 +128,7 @@ def test_the_readme_as_written(tmp_path):
         output = python(*script, *arguments, cwd=tmp_path).stdout
         if "sft" in code.lower():
             assert len(re.findall(r"'adapter_scale': '?0\.0*[1-9]", output)) >= 1
-    assert output.startswith("Answer: Lima")  # as the training rows do
+    assert output.startswith("Answer: ")  # as the training rows do
 
 
 @newest
