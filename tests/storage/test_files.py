@@ -197,8 +197,8 @@ def test_loading_and_resuming_read_the_tensors_once(base, tmp_path):
     resumed = four_steps(tmp_path, prompt_config(adapter_len=3))
 
     def count(frame, event, _):
-        if event == "call" and frame.f_code is load_file.__code__:
-            reads.append(frame.f_locals["filename"])
+        if event == "call" and frame.f_code is peft.load_peft_weights.__code__:
+            reads.append(frame.f_locals["model_id"])
 
     sys.setprofile(count)
     try:
