@@ -19,6 +19,11 @@ def named_arguments(names: Iterable[str], args: tuple[Any, ...], kwargs: Mapping
     return {**dict(zip(names, args)), **kwargs}  # noqa: B905 (torch.compile cannot trace `strict`)
 
 
+def uncompiled(module: Any) -> Any:
+    """The module inside torch.compile's wrapper, if it is in one."""
+    return getattr(module, "_orig_mod", module)
+
+
 def parameter_names(function: Callable[..., object]) -> tuple[str, ...]:
     return tuple(inspect.signature(function).parameters)
 

@@ -9,6 +9,7 @@ import peft
 import torch
 from torch import nn
 
+from trl_gqa_adapter.compat import uncompiled
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.exporting.adapter_folders import load_stages, stages_of
 from trl_gqa_adapter.exporting.folding import prompt_states
@@ -52,7 +53,7 @@ def export(
             stages = stages_of(os.fspath(model), lower)
             _write(load_stages(stages, full_base, dtype), tokenizer, [source for source, _ in stages[::-1]], scratch)
             return
-        live: Any = getattr(model, "_orig_mod", model)
+        live: Any = uncompiled(model)
         if is_sharded(live):
             raise AdapterError("A sharded model cannot be exported. Call trainer.save_model(), and export that folder.")
         configs = getattr(live, "peft_config", {})

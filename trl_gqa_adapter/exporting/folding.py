@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,10 +12,10 @@ from torch import Tensor, nn
 
 from trl_gqa_adapter.attention import seams
 from trl_gqa_adapter.attention.prompt_states import PromptStates, input_names, prompts_of
-from trl_gqa_adapter.compat import named_arguments
+from trl_gqa_adapter.compat import named_arguments, uncompiled
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.base_weights import execution_device
-from trl_gqa_adapter.models.decoder import Decoder, base_of, unwrapped
+from trl_gqa_adapter.models.decoder import Decoder, base_of, in_eval_mode, unwrapped
 from trl_gqa_adapter.tuner import extra_modules
 from trl_gqa_adapter.tuner.layer import AdaptionLayer
 from trl_gqa_adapter.tuner.scale import OutputScale, prepare_fold
@@ -34,7 +35,7 @@ class Folding:
     def _tensors(
         self, module: nn.Module, prefix: str, layers: list[tuple[str, nn.Module]] | None
     ) -> Iterator[tuple[str, Tensor]]:
-        module = unwrapped(getattr(module, "_orig_mod", module))
+        module = unwrapped(uncompiled(module))
         module = _folded(self.stand_ins.get(module, module), prefix.rstrip("."))
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and name not in module._non_persistent_buffers_set:
@@ -110,15 +111,10 @@ def prompt_states(decoder: Decoder) -> dict[int, list[PromptStates]]:
         if terms := prompts_of(attention).terms(attention, inputs, seams.key_reader(decoder)):
             found[indices[attention]] = list(terms)
 
-    modes = {module: module.training for module in decoder.owner.modules()}
-    handles = [attention.register_forward_pre_hook(read, with_kwargs=True) for attention in indices]
-    try:
+    with in_eval_mode(decoder.owner), ExitStack() as hooks:
+        for attention in indices:
+            hooks.enter_context(attention.register_forward_pre_hook(read, with_kwargs=True))
         if indices:
             ids = torch.zeros(1, 1, dtype=torch.long, device=execution_device(decoder.owner))
-            decoder.owner.eval()(input_ids=ids, use_cache=False)
-    finally:
-        for handle in handles:
-            handle.remove()
-        for module, is_training in modes.items():
-            module.training = is_training
+            decoder.owner(input_ids=ids, use_cache=False)
     return found

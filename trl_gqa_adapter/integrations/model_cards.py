@@ -9,7 +9,7 @@ from typing import Any
 import peft
 from huggingface_hub import ModelCard
 
-from trl_gqa_adapter.compat import named_arguments
+from trl_gqa_adapter.compat import named_arguments, uncompiled
 from trl_gqa_adapter.models.base_files import vocabulary_size, was_resized
 from trl_gqa_adapter.tuner.config import LlamaAdapterV2Config, is_prompt_config
 from trl_gqa_adapter.tuner.layer import as_names
@@ -38,7 +38,7 @@ def for_trainer(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs
 
 
 def _amend(model: Any, folder: str, repository: str | None) -> None:
-    model, file = getattr(model, "_orig_mod", model), Path(folder, "README.md")
+    model, file = uncompiled(model), Path(folder, "README.md")
     if record_of(model) is None or not getattr(model, "peft_config", None) or not file.is_file():
         return
     card = ModelCard.load(file)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
-from trl_gqa_adapter.compat import named_arguments, parameter_names
+from trl_gqa_adapter.compat import named_arguments, parameter_names, uncompiled
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.shards import from_first_rank
 from trl_gqa_adapter.storage.checks import check_tensors
@@ -36,7 +36,7 @@ def get_state_dict(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     named = named_arguments(parameter_names(original), args, kwargs)
     model = named.get("model")
     if named.get("unwrap_compiled"):
-        model = getattr(model, "_orig_mod", model)
+        model = uncompiled(model)
     adapter = _own_adapter(model, named.get("adapter_name", "default"))
     if adapter is None or model is None:
         return original(*args, **kwargs)

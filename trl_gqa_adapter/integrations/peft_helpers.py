@@ -6,7 +6,7 @@ from typing import Any
 import peft
 
 from trl_gqa_adapter.attention import reuse
-from trl_gqa_adapter.compat import named_arguments
+from trl_gqa_adapter.compat import named_arguments, uncompiled
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.integrations.peft_functions import checked_names_below
 from trl_gqa_adapter.integrations.peft_loading import check_stacked_folder
@@ -19,7 +19,7 @@ from trl_gqa_adapter.tuner.record import record_of
 
 def hotswap_adapter(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     named = named_arguments(["model", "model_name_or_path", "adapter_name"], args, kwargs)
-    model = getattr(named.get("model"), "_orig_mod", named.get("model"))
+    model = uncompiled(named.get("model"))
     if record_of(model) is None or model is None:
         return original(*args, **kwargs)
     source, name = str(named["model_name_or_path"]), named["adapter_name"]

@@ -6,7 +6,7 @@ from typing import Any
 
 from peft import set_peft_model_state_dict
 
-from trl_gqa_adapter.compat import named_arguments
+from trl_gqa_adapter.compat import named_arguments, uncompiled
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.integrations.peft_loading import check_stacked_folder
 from trl_gqa_adapter.integrations.transformers_exported import check_can_be_saved
@@ -21,12 +21,12 @@ from trl_gqa_adapter.tuner.stacking import check_training_can_be_saved
 def init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     original(trainer, *args, **kwargs)
     _restore_full_precision(trainer)
-    if record_of(model := _uncompiled(trainer)) is not None:
+    if record_of(model := uncompiled(trainer.model)) is not None:
         remember_tokenizer(model, vars(trainer).get("processing_class") or vars(trainer).get("tokenizer"))
 
 
 def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    model = _uncompiled(trainer)
+    model = uncompiled(trainer.model)
     if (record := record_of(model)) is not None:
         check_training_can_be_saved(model, saves_prompts_alone=tuner_of(model) is not None)
         if record.manager == "transformers" and len(record.active) > 1:
@@ -47,10 +47,6 @@ def load_best_model(original: Callable[..., None], trainer: Any, *args: Any, **k
         original(trainer, *args, **kwargs)
 
 
-def _uncompiled(trainer: Any) -> Any:
-    return getattr(trainer.model, "_orig_mod", trainer.model)
-
-
 def _restore_full_precision(trainer: Any) -> None:
     if not trainer.is_deepspeed_enabled:  # it keeps fp32 copies of its own, and ZeRO-3 wants one dtype throughout
         adapters = (adapter for record in records_in(trainer.model) for adapter in record.adapters.values())
@@ -60,7 +56,7 @@ def _restore_full_precision(trainer: Any) -> None:
 
 def _load_every_adapter(trainer: Any, checkpoint: str | None) -> bool:
     """Load each adapter from its own folder. Returns whether the checkpoint was one for us to load."""
-    model = _uncompiled(trainer)
+    model = uncompiled(trainer.model)
     record = record_of(model)
     if record is None or checkpoint is None:
         return False

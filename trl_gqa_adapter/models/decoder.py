@@ -2,6 +2,8 @@
 
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -121,6 +123,18 @@ def base_of(module: nn.Module) -> nn.Module:
     """The base's own module, inside any wrappers of PEFT's or torch's."""
     inner = unwrapped(module)._modules.get("base_layer") or unwrapped(module)._modules.get("original_module")
     return unwrapped(module) if inner is None else base_of(inner)
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Each module gets its own mode back afterwards."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 def _class_names(module: object) -> str:

@@ -1,7 +1,7 @@
 """Checks on a live model that an adaption prompt would compute the formula there. Raises if it would not."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from trl_gqa_adapter.attention import dispatch_seam
 from trl_gqa_adapter.compat import named_arguments, parameter_names
 from trl_gqa_adapter.models.base_weights import compute_dtype
-from trl_gqa_adapter.models.decoder import Decoder
+from trl_gqa_adapter.models.decoder import Decoder, in_eval_mode
 from trl_gqa_adapter.tuner.config import AdaptionPromptConfig
 from trl_gqa_adapter.tuner.peft_tuner import AdaptionPromptTuner
 from trl_gqa_adapter.tuner.prompt import GATE, GatedPrompt
@@ -36,7 +36,8 @@ class Recorder(dispatch_seam.LayerCall):
 def check_model(model: Any, decoder: Decoder) -> None:
     _check_structure(model, decoder)
     tolerance = max(1e-3, 8 * torch.finfo(compute_dtype(model)).eps)
-    with _untouched(model):
+    with torch.no_grad(), torch.random.fork_rng(), in_eval_mode(model):
+        torch.manual_seed(0)
         ids = torch.randint(decoder.config.vocab_size // 2, (1, TOKENS)).add(3).to(model.device)
         for call in _record_layer_calls(model, decoder, ids):
             if call.times != 1:
@@ -44,19 +45,6 @@ def check_model(model: Any, decoder: Decoder) -> None:
             _check_plain_softmax(call, tolerance)
             _check_own_keys(call, tolerance)
         _check_whole_model(model, decoder, ids, tolerance)
-
-
-@contextmanager
-def _untouched(model: Any) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        with torch.no_grad(), torch.random.fork_rng():
-            torch.manual_seed(0)
-            model.eval()
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:
