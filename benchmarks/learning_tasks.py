@@ -44,6 +44,9 @@ TASKS = {
         600,
         has_one_right_answer=True,
     ),
+    # No default was chosen on these two. Keep it so: they show how the defaults carry over.
+    "docstrings": Task(("question", "answer"), _question, _spaced, 3, 128, 256),
+    "cmudict": Task(("question", "answer"), _question, _spaced, 10, 200, 400, has_one_right_answer=True),
 }
 
 
