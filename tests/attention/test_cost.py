@@ -22,6 +22,8 @@ from tiny import (
 )
 from torch.utils.flop_counter import FlopCounterMode
 
+from trl_gqa_adapter.attention.maths import add_prompt_attention
+
 
 @contextmanager
 def projection_calls(model):
@@ -134,3 +136,12 @@ def test_generate_batch_reuses_the_keys_within_a_call_alone(base):
             results = model.generate_batch(IDS.tolist(), settings, continuous_batching_config=batching)
             assert [result.generated_tokens for result in results.values()] == expected
             assert calls["k", 5] <= 4  # without reuse, two layers and five tokens make ten
+
+
+@pytest.mark.parametrize("adapter_len", [10, 100])
+def test_the_querys_gradient_comes_back_with_each_head_in_one_piece(adapter_len):
+    """Adding a transposed one to the layer's own takes five times as long."""
+    query = torch.randn(1, 50, 4, 16).transpose(1, 2).requires_grad_()
+    keys, values = torch.randn(2, 4, adapter_len, 16)
+    output = add_prompt_attention(torch.zeros(1, 50, 4, 16), query, keys, values, None)
+    assert torch.autograd.grad(output.square().sum(), query)[0].stride(-1) == 1

@@ -10,8 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from trl_gqa_adapter.compat import is_compiling
 
-# From this length on, a prompt's attention weights are worked out again for the backward pass, not kept for it.
-LONG_PROMPT = 32
+LONG_PROMPT = 32  # in tokens. A softmax over a shorter last axis does not vectorise.
 
 
 def fold_prompt(
@@ -38,7 +37,8 @@ def add_prompt_attention(output: Tensor, query: Tensor, keys: Tensor, values: Te
         term = scaled_dot_product_attention(query.reshape(1, len(keys), -1, width), keys[None], values[None], scale=1.0)
         return output + term.reshape(output.shape).to(output.dtype)
     queries = query.transpose(0, 1).reshape(len(keys), -1, width)  # with H sets of keys, a view of what q_proj wrote
-    if keys.shape[1] >= LONG_PROMPT and torch.is_grad_enabled():
+    if keys.shape[1] >= max(LONG_PROMPT, width) and torch.is_grad_enabled():
+        # Weights as large as the query are worked out again for the backward pass, not kept for it.
         term = checkpoint(_attend, queries, keys, values, softcap, use_reentrant=False, preserve_rng_state=False)
     else:
         term = _attend(queries, keys, values, softcap)
@@ -47,7 +47,10 @@ def add_prompt_attention(output: Tensor, query: Tensor, keys: Tensor, values: Te
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, softcap: float | None) -> Tensor:
-    scores = torch.bmm(keys, queries.mT)  # P in the middle: a softmax over so short a last axis would not vectorise
+    scores = torch.bmm(queries, keys.mT)  # the other way round, the query's gradient comes back transposed
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
-    return torch.bmm(scores.softmax(dim=1).mT, values)
+    # Given no dtype, autocast on a GPU would keep the weights a second time, in fp32.
+    if keys.shape[1] < LONG_PROMPT:
+        return torch.bmm(scores.mT.softmax(1, dtype=scores.dtype).mT, values)
+    return torch.bmm(scores.softmax(2, dtype=scores.dtype), values)
