@@ -3,8 +3,8 @@
     python -m benchmarks.cost
 
 All methods share one set of weights and take turns, in a shuffled order, within each round. A ratio is taken inside a
-round, and the table gives the median and the quartiles over the rounds. Without a GPU, the clock is the CPU time of one
-thread. A call that has no floor, such as loading an adapter, is compared with LoRA.
+round, and the table gives the median over the rounds, with a 90% confidence interval. Without a GPU, the clock is the
+CPU time of one thread. A call that has no floor, such as loading an adapter, is compared with LoRA.
 """
 
 import argparse
@@ -56,7 +56,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 where it runs natively")
     parser.add_argument("--cases", nargs="+", choices=CASES, metavar="CASE", help=f"any of {', '.join(CASES)}")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=20)
     return parser.parse_args()
 
 
@@ -69,8 +69,10 @@ def interleave(workloads: dict[str, Workload], rounds: int) -> dict[str, list[fl
 
 
 def describe(ratios: list[float]) -> str:
-    low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
-    return f"{middle:.3f} ({low:.2f} to {high:.2f})"
+    """The interval is the bootstrap's, since a busy machine gives the ratios long tails."""
+    medians = [statistics.median(random.choices(ratios, k=len(ratios))) for _ in range(2000)]
+    low, *_, high = statistics.quantiles(medians, n=20)
+    return f"{statistics.median(ratios):.3f} ({low:.2f} to {high:.2f})"
 
 
 def measure(name: str, base: Any, args: argparse.Namespace) -> None:

@@ -3,6 +3,7 @@
 import json
 import statistics
 
+import pytest
 from tiny import needs
 from training import ROOT, TEXTS, python
 
@@ -30,3 +31,27 @@ def test_learning(base_folder, tmp_path):
         assert max(high) < min(low)
         assert f"| 0.004 | 2 | {statistics.fmean(high):.3f} ± {statistics.stdev(high):.3f} |" in table
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("task", "source", "question", "answer"),
+    [
+        (
+            "wordnet",
+            '  1 licence\n0017 03 n 01 sea_dog 0 000 | a sailor; "an old one"\n',
+            "Define sea dog.",
+            "a sailor",
+        ),
+        ("cmudict", "'bout B AW1 T\nabbe AE1 B EY2 # name\n", "Pronounce abbe.", "AE1 B EY2"),
+        (
+            "docstrings",
+            'def one():\n    """Gives\n    one.\n\n    Always."""\n    return 1\n',
+            "What does this do?\ndef one():\n    return 1",
+            "Gives one.",
+        ),
+    ],
+)
+def test_make_rows(tmp_path, task, source, question, answer):
+    (file := tmp_path / "source.py").write_text(source)
+    python("-m", "benchmarks.make_rows", task, tmp_path if task == "docstrings" else file, tmp_path / "rows", cwd=ROOT)
+    assert json.loads((tmp_path / "rows").read_text()) == {"question": question, "answer": answer}
