@@ -17,7 +17,7 @@ import yaml
 from accelerate.commands.launch import _validate_launch_command, launch_command_parser
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import launch
-from tiny import IDS, lora_config, prompt_config, save, tiny_model, tokens, v2_config
+from tiny import IDS, lora_config, prompt_config, save, since, tiny_model, tokens, v2_config
 from training import SHORT, word_tokenizer
 
 import trl_gqa_adapter.auto  # noqa: F401
@@ -215,6 +215,11 @@ def run(setup, method, base_folder, folder, checkpoint=None):
         base = load_base(base_folder, setup.is_4bit, **at_load)
         trainer = build_trainer(base, method, args, seed=int(bool(checkpoint)))
         watch = Watch(trainer)
+        if setup.file in ("zero2", "zero3") and not since("5.0"):
+            # DeepSpeed drops an empty group of parameters, which torch's scheduler then misses. LoRA has one too.
+            trainer.get_decay_parameter_names = lambda model: [
+                name for name, _ in model.named_parameters() if ".2." in name
+            ]
         zero3 = WatchZero3(trainer.model)
         if setup.file == "zero3":
             trainer.add_callback(zero3)

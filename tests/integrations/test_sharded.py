@@ -106,7 +106,7 @@ def test_every_rank_ends_with_the_best_checkpoint(root, setup, method):
 
 @cases(*(name for name, setup in SETUPS.items() if setup.file))
 def test_a_resumed_run_goes_on_exactly(root, setup, method):
-    if (setup, method) == ("fsdp1", "lora") and since("5.0"):
+    if setup in ("fsdp1", "fsdp1_flat") and method == "lora" and since("5.0"):
         pytest.xfail("LoRA starts again from zero")
     # There, accelerate restores no optimizer state, for LoRA either.
     forgets_momentum = setup == "fsdp1_sharded" or (setup == "fsdp2_sharded" and not since("5.0"))
