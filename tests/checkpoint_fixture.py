@@ -1,6 +1,6 @@
 """A short run, whose checkpoints from released code are fixtures. Run this file with that code to add one.
 
-python tests/checkpoint_fixture.py NAME
+python tests/checkpoint_fixture.py format2_peft_0.22.0
 """
 
 import shutil
@@ -33,15 +33,18 @@ def four_steps(folder, config):
     return plain_trainer(peft.get_peft_model(base, config), folder, callbacks, batch, optim="adamw_torch", **options)
 
 
-def format1_config():
+def config_of(fixture):
+    """With today's defaults, as a script that names no step size gets them."""
     shape = {"adapter_len": 3, "adapter_layers": 2, "task_type": "CAUSAL_LM"}
+    if fixture.startswith("format2"):
+        return trl_gqa_adapter.LlamaAdapterV2Config(**shape)
     return trl_gqa_adapter.LlamaAdapterConfig(**shape, modules_to_save=["lm_head"])
 
 
 if __name__ == "__main__":
     trl_gqa_adapter.patch()
     with tempfile.TemporaryDirectory() as scratch:
-        trainer, folder = four_steps(scratch, format1_config()), FIXTURES / "checkpoints" / sys.argv[1]
+        trainer, folder = four_steps(scratch, config_of(sys.argv[1])), FIXTURES / "checkpoints" / sys.argv[1]
         trainer.train()
         unneeded = shutil.ignore_patterns("README.md", "training_args.bin", "rng_state.pth")
         shutil.copytree(f"{scratch}/checkpoint-2", folder, ignore=unneeded)

@@ -4,7 +4,7 @@ import contextlib
 import faulthandler
 import os
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from unittest import mock
 
@@ -101,7 +101,7 @@ class ScoreByStep(transformers.TrainerCallback):
         metrics["eval_step"] = state.global_step
 
 
-def build_trainer(base, method, args, seed):
+def build_trainer(base, method, args, seed, **changes):
     rows = datasets.Dataset.from_dict({"input_ids": tokens(4, 12).tolist()})
     torch.manual_seed(seed)
     return trl.SFTTrainer(
@@ -110,7 +110,7 @@ def build_trainer(base, method, args, seed):
         train_dataset=rows,
         eval_dataset=rows,
         processing_class=word_tokenizer(),
-        peft_config=METHODS[method](),
+        peft_config=replace(METHODS[method](), **changes),
         callbacks=[ScoreByStep],
     )
 
@@ -213,7 +213,9 @@ def run(setup, method, base_folder, folder, checkpoint=None):
         args = arguments(folder, 2, **options, **setup.options)
         at_load = {} if setup.file else {"distributed_config": transformers.distributed.DistributedConfig(fsdp_size=2)}
         base = load_base(base_folder, setup.is_4bit, **at_load)
-        trainer = build_trainer(base, method, args, seed=int(bool(checkpoint)))
+        takes_saved_steps = checkpoint and method == "v2" and setup.changes != SHARDED  # which saves no config
+        changes = {"gate_scale": 64, "up_step": 16} if takes_saved_steps else {}
+        trainer = build_trainer(base, method, args, seed=int(bool(checkpoint)), **changes)
         watch = Watch(trainer)
         if setup.file in ("zero2", "zero3") and not since("5.0"):
             # DeepSpeed drops an empty group of parameters, which torch's scheduler then misses. LoRA has one too.

@@ -11,7 +11,7 @@ import peft
 import pytest
 import torch
 import transformers
-from checkpoint_fixture import FIXTURES, fixture_base, format1_config, four_steps
+from checkpoint_fixture import FIXTURES, config_of, fixture_base, four_steps
 from safetensors.torch import load_file, save_file
 from tiny import (
     assert_near,
@@ -25,7 +25,9 @@ from tiny import (
     tiny_model,
     trainable,
     trained_adapter,
+    v2_config,
 )
+from training import assert_same
 
 from trl_gqa_adapter import AdapterError, LlamaAdapterConfig, patch, unpatch
 
@@ -97,14 +99,25 @@ def test_adapters_saved_on_other_releases(name):
     assert_near(logits(model, expected["ids"]), expected["logits"])
 
 
-@pytest.mark.parametrize(("name", "row"), [("format1_peft_0.6.2", "4.34"), ("format1_peft_0.22.0", "5.27")])
+@pytest.mark.parametrize(
+    ("name", "row"), [("format1_peft_0.6.2", "4.34"), ("format1_peft_0.22.0", "5.27"), ("format2_peft_0.22.0", "5.27")]
+)
 def test_a_released_checkpoint_resumes_as_it_did_then(name, row, tmp_path):
     if not since(row) or (row == "4.34" and since("4.35")):
         pytest.skip("Trainer cannot read the state that a distant release saved")
-    trainer = four_steps(tmp_path, format1_config())
+    trainer = four_steps(tmp_path, config_of(name))
     trainer.train(resume_from_checkpoint=str(FIXTURES / "checkpoints" / name))
     expected = load_file(FIXTURES / "checkpoints" / name / "expected.safetensors")
     assert_near(peft.get_peft_model_state_dict(trainer.model), expected, 1e-5)  # CPUs round differently
+
+
+def test_a_resumed_run_keeps_its_checkpoints_step_sizes(tmp_path):
+    steps = {"prompt_scale": 2, "gate_scale": 64, "scale_step": 1, "down_step": 8, "up_step": 16}
+    first, resumed = four_steps(tmp_path, v2_config(**steps)), four_steps(tmp_path, v2_config())
+    first.train()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert_same(*(peft.get_peft_model_state_dict(trainer.model) for trainer in (resumed, first)))
+    assert steps.items() <= vars(peft.PeftConfig.from_pretrained(str(tmp_path / "checkpoint-4"))).items()
 
 
 def test_load_state_dict_takes_the_adapter_file(base, tmp_path):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from peft import set_peft_model_state_dict
+from peft import PeftConfig, set_peft_model_state_dict
 
 from trl_gqa_adapter.compat import named_arguments, uncompiled
 from trl_gqa_adapter.errors import AdapterError
@@ -13,9 +13,10 @@ from trl_gqa_adapter.integrations.transformers_exported import check_can_be_save
 from trl_gqa_adapter.models.decoder import unwrapped
 from trl_gqa_adapter.storage.tensor_file import has_tensor_file, read_tensors
 from trl_gqa_adapter.tuner.peft_tuner import tuner_of
-from trl_gqa_adapter.tuner.record import record_of, records_in
+from trl_gqa_adapter.tuner.record import Record, record_of, records_in
 from trl_gqa_adapter.tuner.sources import remember_tokenizer
 from trl_gqa_adapter.tuner.stacking import check_training_can_be_saved
+from trl_gqa_adapter.tuner.step_sizes import take_step_sizes
 
 
 def init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -38,6 +39,11 @@ def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any)
 
 def load_checkpoint(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     checkpoint = named_arguments(["resume_from_checkpoint"], args, kwargs).get("resume_from_checkpoint")
+    # The optimizer's state is in units of the step sizes, so they come from the checkpoint, as the rate does.
+    if (record := record_of(model := uncompiled(trainer.model))) is not None and checkpoint is not None:
+        for name, folder in _adapter_folders(model, record, checkpoint).items():
+            if not record.adapter(name).plan.is_plain and (folder / "adapter_config.json").is_file():
+                take_step_sizes(record.adapter(name), PeftConfig.from_pretrained(str(folder)))
     if not _load_every_adapter(trainer, checkpoint):
         original(trainer, *args, **kwargs)
 
@@ -54,6 +60,14 @@ def _restore_full_precision(trainer: Any) -> None:
             part.restore_full_precision()
 
 
+def _adapter_folders(model: Any, record: Record, checkpoint: str) -> dict[str, Path]:
+    if tuner_of(model) is not None:
+        return {name: Path(checkpoint, "" if name == "default" else name) for name in record.adapters}
+    if record.manager == "transformers" and getattr(model, "_hf_peft_config_loaded", False):
+        return dict.fromkeys(record.active[:1], Path(checkpoint))  # it saves its active adapter alone
+    return {}
+
+
 def _load_every_adapter(trainer: Any, checkpoint: str | None) -> bool:
     """Load each adapter from its own folder. Returns whether the checkpoint was one for us to load."""
     model = uncompiled(trainer.model)
@@ -63,14 +77,9 @@ def _load_every_adapter(trainer: Any, checkpoint: str | None) -> bool:
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         check_stacked_folder(unwrapped(model), checkpoint, {})
         return False
-    if tuner_of(model) is not None:
-        folders = {name: Path(checkpoint, "" if name == "default" else name) for name in record.adapters}
-    elif record.manager == "transformers" and getattr(model, "_hf_peft_config_loaded", False):
-        folders = dict.fromkeys(record.active[:1], Path(checkpoint))  # it saves its active adapter alone
-    else:
-        return False
+    folders = _adapter_folders(model, record, checkpoint)
     saved = {name: folder for name, folder in folders.items() if has_tensor_file(folder)}
-    if not saved.keys() >= set(record.active):
+    if not folders or not saved.keys() >= set(record.active):
         return False
     for name, folder in saved.items():
         check_stacked_folder(model, folder, {})

@@ -55,6 +55,15 @@ class Part(nn.Module):
     def unit(self) -> float | None:
         return next((self.scale(name) / step for name, step in self._steps_in_units.items()), None)
 
+    @torch.no_grad()
+    def rescale(self, name: str, factor: float) -> None:
+        """Make a step move this tensor `factor` times as far, and keep its true value."""
+        self.scales[self.tensor_names.index(name)] *= factor
+        if name in self._steps_in_units:
+            self._steps_in_units[name] *= factor
+        if (held := self._parameters.get(name)) is not None:  # FSDP1 can have taken it away
+            held.div_(factor)
+
     def unscaled(self, name: str, value: Tensor) -> Tensor:
         """What to hold for this true value."""
         return times(value, 1 / self.scale(name))
