@@ -143,10 +143,11 @@ class LlamaAdapterV2Config(LlamaAdapterConfig):
     file_format: ClassVar[int] = 2
 
     prompt_scale: float = 16.0
+    gate_scale: float = 2.0  # 8 learns no better on any of the three tasks
     rank: int = 1  # the most that fits in a seventh of rank-16 LoRA's parameters
     scale_step: float = 4.0  # larger steps suit BANKING77's labels, and smaller ones GSM8K's free text
     down_step: float = 64.0  # so that a random direction becomes a learned one within a short run
-    up_step: float = 4.0  # at 16, with a slower `down`, GSM8K's loss is 4% higher
+    up_step: float = 2.0  # at 4, BANKING77's loss is 6% higher. With all five steps doubled, GSM8K diverges at 5e-3.
 
     def check_fields(self) -> None:
         super().check_fields()
