@@ -37,6 +37,7 @@ class Setup:
     changes: dict = field(default_factory=dict)
     is_4bit: bool = False
     options: dict = field(default_factory=dict)  # for SFTConfig
+    copies_modules: bool = True
 
 
 SHARDED = {"fsdp_state_dict_type": "SHARDED_STATE_DICT"}
@@ -48,7 +49,8 @@ SETUPS = {
     "fsdp2": Setup("fsdp2", options={"gradient_checkpointing": True}),
     "fsdp2_checkpointed": Setup("fsdp2", {"fsdp_activation_checkpointing": True}),
     "fsdp2_sharded": Setup("fsdp2", SHARDED),
-    "at_load": Setup(None, options={"save_only_model": True}),  # transformers cannot resume such a run
+    # transformers cannot resume such a run, and PEFT cannot copy a module that is sharded already.
+    "at_load": Setup(None, options={"save_only_model": True}, copies_modules=False),
     "zero2": Setup("zero2"),
     "zero3": Setup("zero3", options={"gradient_checkpointing": True}),
 }
@@ -101,7 +103,8 @@ class ScoreByStep(transformers.TrainerCallback):
         metrics["eval_step"] = state.global_step
 
 
-def build_trainer(base, method, args, seed, **changes):
+def build_trainer(base, method, args, seed, copies_modules, **changes):
+    changes |= {} if copies_modules else {"modules_to_save": None}
     rows = datasets.Dataset.from_dict({"input_ids": tokens(4, 12).tolist()})
     torch.manual_seed(seed)
     return trl.SFTTrainer(
@@ -215,7 +218,7 @@ def run(setup, method, base_folder, folder, checkpoint=None):
         base = load_base(base_folder, setup.is_4bit, **at_load)
         takes_saved_steps = checkpoint and method == "v2" and setup.changes != SHARDED  # which saves no config
         changes = {"gate_scale": 64, "up_step": 16} if takes_saved_steps else {}
-        trainer = build_trainer(base, method, args, seed=int(bool(checkpoint)), **changes)
+        trainer = build_trainer(base, method, args, int(bool(checkpoint)), setup.copies_modules, **changes)
         watch = Watch(trainer)
         if setup.file in ("zero2", "zero3") and not since("5.0"):
             # DeepSpeed drops an empty group of parameters, which torch's scheduler then misses. LoRA has one too.

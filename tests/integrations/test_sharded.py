@@ -38,6 +38,8 @@ EVERYDAY = {
 def cases(*setups, methods=METHODS):
     def case(setup, method):
         marks = [pytest.mark.skipif(bool(why_not(setup)), reason=why_not(setup))]
+        if method == "lora" and setup.startswith("fsdp1") and since("5.0"):
+            marks.append(pytest.mark.xfail(reason="a LoRA's checkpoint is not loaded, without us either", strict=True))
         return pytest.param(setup, method, marks=marks + [pytest.mark.every_pair] * (EVERYDAY.get(setup) != method))
 
     return pytest.mark.parametrize(("setup", "method"), [case(setup, method) for setup in setups for method in methods])
@@ -64,10 +66,10 @@ def saved(folder):
 
 
 @functools.cache
-def one_process(root, method, is_4bit):
+def one_process(root, method, is_4bit, copies_modules):
     """The adapter's tensors at the start, and at the best checkpoint."""
     AcceleratorState._reset_state(True)
-    trainer = build_trainer(load_base(root / "base", is_4bit), method, arguments(root / "alone", 4), seed=0)
+    trainer = build_trainer(load_base(root / "base", is_4bit), method, arguments(root / "alone", 4), 0, copies_modules)
     start = {key: value.clone() for key, value in peft.get_peft_model_state_dict(trainer.model).items()}
     trainer.train()
     return start, peft.get_peft_model_state_dict(trainer.model)
@@ -75,7 +77,7 @@ def one_process(root, method, is_4bit):
 
 @cases(*SETUPS)
 def test_the_saved_adapter_is_that_of_one_process(root, setup, method):
-    start, expected = one_process(root, method, SETUPS[setup].is_4bit)
+    start, expected = one_process(root, method, SETUPS[setup].is_4bit, SETUPS[setup].copies_modules)
     actual = saved(root / setup / method / "first/best")
     assert actual.keys() == expected.keys()
     for key, value in expected.items():
@@ -106,8 +108,6 @@ def test_every_rank_ends_with_the_best_checkpoint(root, setup, method):
 
 @cases(*(name for name, setup in SETUPS.items() if setup.file))
 def test_a_resumed_run_goes_on_exactly(root, setup, method):
-    if setup in ("fsdp1", "fsdp1_flat") and method == "lora" and since("5.0"):
-        pytest.xfail("LoRA starts again from zero")
     # There, accelerate restores no optimizer state, for LoRA either.
     forgets_momentum = setup == "fsdp1_sharded" or (setup == "fsdp2_sharded" and not since("5.0"))
     steps = (2,) if forgets_momentum else (2, 4)

@@ -41,7 +41,7 @@ def load_checkpoint(original: Callable[..., None], trainer: Any, *args: Any, **k
     checkpoint = named_arguments(["resume_from_checkpoint"], args, kwargs).get("resume_from_checkpoint")
     # The optimizer's state is in units of the step sizes, so they come from the checkpoint, as the rate does.
     if (record := record_of(model := uncompiled(trainer.model))) is not None and checkpoint is not None:
-        for name, folder in _adapter_folders(model, record, checkpoint).items():
+        for name, folder in _adapter_folders(unwrapped(model), record, checkpoint).items():
             if not record.adapter(name).plan.is_plain and (folder / "adapter_config.json").is_file():
                 take_step_sizes(record.adapter(name), PeftConfig.from_pretrained(str(folder)))
     if not _load_every_adapter(trainer, checkpoint):
