@@ -33,12 +33,13 @@ EVERYDAY = {
     "fsdp2_sharded": "llama_adapter",
     "at_load": "v2",
 }
+LORA_IS_NOT_LOADED = [name for name in SETUPS if "fsdp1" in name] if since("5.0") else ["fsdp2", "fsdp2_checkpointed"]
 
 
 def cases(*setups, methods=METHODS):
     def case(setup, method):
         marks = [pytest.mark.skipif(bool(why_not(setup)), reason=why_not(setup))]
-        if method == "lora" and setup.startswith("fsdp1") and since("5.0"):
+        if method == "lora" and setup in LORA_IS_NOT_LOADED:
             marks.append(pytest.mark.xfail(reason="a LoRA's checkpoint is not loaded, without us either", strict=True))
         return pytest.param(setup, method, marks=marks + [pytest.mark.every_pair] * (EVERYDAY.get(setup) != method))
 
@@ -80,8 +81,9 @@ def test_the_saved_adapter_is_that_of_one_process(root, setup, method):
     start, expected = one_process(root, method, SETUPS[setup].is_4bit, SETUPS[setup].copies_modules)
     actual = saved(root / setup / method / "first/best")
     assert actual.keys() == expected.keys()
+    is_in_bf16 = setup.startswith("zero") or (method == "lora" and SETUPS[setup].is_4bit)  # by DeepSpeed, or by TRL
     for key, value in expected.items():
-        rounding = 2**-8 * value.norm() * setup.startswith("zero")  # DeepSpeed holds and saves the adapter in bf16
+        rounding = 2**-8 * value.norm() * is_in_bf16
         assert (actual[key] - value).norm() <= 0.3 * (value - start[key]).norm() + rounding, key
     sharded_by = {"FullyShardedDataParallel", "DTensor", "DeepSpeedEngine"}
     assert all(rank["first"]["kinds"] & sharded_by for rank in ranks(root, setup, method))
