@@ -47,7 +47,7 @@ def draw_losses(runs: list[Run], path: str) -> None:
     from matplotlib.figure import Figure
 
     settings, methods = grouped(runs, *SETTING), sorted({run["method"] for run in runs})
-    settings = {setting: group for setting, group in settings.items() if len(group) > 1} or settings
+    settings = {setting: group for setting, group in settings.items() if len(grouped(group, "rate")) > 1} or settings
     columns = min(len(settings), 3)
     rows = -(-len(settings) // columns)
     figure = Figure(figsize=(3.4 * columns, 2.9 * rows), layout="constrained")
@@ -58,7 +58,7 @@ def draw_losses(runs: list[Run], path: str) -> None:
             losses = {rate: fmean(run["test"] for run in each) for (rate,), each in grouped(group, "rate").items()}
             panel.plot(list(losses), list(losses.values()), "o-", label=method, color=f"C{methods.index(method)}")
         rates = sorted({run["rate"] for run in of_setting})
-        panel.set_xticks(rates, [f"{rate:.0e}".replace("e-0", "e-") for rate in rates])
+        panel.set_xticks(rates, [f"{rate:.0e}".replace("e-0", "e-") for rate in rates], rotation=90)
         panel.minorticks_off()
         panel.legend(frameon=False)
     figure.supylabel("test loss")
