@@ -147,7 +147,8 @@ class LlamaAdapterV2Config(LlamaAdapterConfig):
     rank: int = 1  # the most that fits in a seventh of rank-16 LoRA's parameters
     scale_step: float = 4.0  # larger steps suit BANKING77's labels, and smaller ones GSM8K's free text
     down_step: float = 64.0  # so that a random direction becomes a learned one within a short run
-    up_step: float = 2.0  # at 4, BANKING77's loss is 6% higher. With all five steps doubled, GSM8K diverges at 5e-3.
+    # At 4, BANKING77's loss is 6% higher. With the prompt's, gate's and down steps doubled too, GSM8K diverges at 5e-3.
+    up_step: float = 2.0
 
     def check_fields(self) -> None:
         super().check_fields()
