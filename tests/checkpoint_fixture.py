@@ -1,6 +1,6 @@
 """A short run, whose checkpoints from released code are fixtures. Run this file with that code to add one.
 
-python tests/checkpoint_fixture.py format2_peft_0.22.0
+python tests/checkpoint_fixture.py NAME   # it starts with format1 or format2, which chooses the config
 """
 
 import shutil

@@ -8,6 +8,7 @@ from peft import PeftConfig, set_peft_model_state_dict
 
 from trl_gqa_adapter.compat import named_arguments, uncompiled
 from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.integrations.peft_config import FILE_NAME
 from trl_gqa_adapter.integrations.peft_loading import check_stacked_folder
 from trl_gqa_adapter.integrations.transformers_exported import check_can_be_saved
 from trl_gqa_adapter.models.decoder import unwrapped
@@ -42,7 +43,7 @@ def load_checkpoint(original: Callable[..., None], trainer: Any, *args: Any, **k
     # The optimizer's state is in units of the step sizes, so they come from the checkpoint, as the rate does.
     if (record := record_of(model := uncompiled(trainer.model))) is not None and checkpoint is not None:
         for name, folder in _adapter_folders(unwrapped(model), record, checkpoint).items():
-            if not record.adapter(name).plan.is_plain and (folder / "adapter_config.json").is_file():
+            if not record.adapter(name).plan.is_plain and (folder / FILE_NAME).is_file():
                 take_step_sizes(record.adapter(name), PeftConfig.from_pretrained(str(folder)))
     if not _load_every_adapter(trainer, checkpoint):
         original(trainer, *args, **kwargs)
