@@ -4,7 +4,8 @@
 
 All methods share one set of weights and take turns, in a shuffled order, within each round. A ratio is taken inside a
 round, and the table gives the median over the rounds, with a 90% confidence interval. Without a GPU, the clock is the
-CPU time of one thread. A call that has no floor, such as loading an adapter, is compared with LoRA.
+CPU time of one thread, and a turn at decoding is one token. A call that has no floor, such as loading an adapter, is
+compared with LoRA.
 """
 
 import argparse
@@ -21,7 +22,8 @@ import transformers
 import trl_gqa_adapter
 from benchmarks import cost_calls, cost_workloads
 from benchmarks.cost_methods import METHODS, Case, build_methods, load_base
-from benchmarks.cost_workloads import Workload, peak_memory
+from benchmarks.cost_turns import call_by_call, token_by_token
+from benchmarks.cost_workloads import peak_memory
 
 SERVED = ("lora", "llama_adapter", "v2", "exported")
 PROMPT = ("lora", "llama_adapter")
@@ -60,14 +62,6 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def interleave(workloads: dict[str, Workload], rounds: int) -> dict[str, list[float]]:
-    seconds: dict[str, list[float]] = {name: [] for name in workloads}
-    for _ in range(rounds):
-        for name in random.sample(list(workloads), len(workloads)):
-            seconds[name].append(workloads[name]())
-    return seconds
-
-
 def describe(ratios: list[float]) -> str:
     """The interval is the bootstrap's, since a busy machine gives the ratios long tails."""
     medians = [statistics.median(random.choices(ratios, k=len(ratios))) for _ in range(2000)]
@@ -79,10 +73,14 @@ def measure(name: str, base: Any, args: argparse.Namespace) -> None:
     case = CASES[name]
     methods = build_methods(base, case, [each for each in case.methods if each in args.methods or not case.has_floor])
     workloads = {key: case.workload(method.model, case) for key, method in methods.items()}
-    interleave(workloads, 1)  # the warm-up
+    call_by_call(workloads, 1)  # the warm-up
     is_training = case.workload is cost_workloads.training
     memory = {key: peak_memory(workload, base.device) for key, workload in workloads.items() if is_training}
-    seconds = interleave(workloads, max(2, round(args.rounds * case.round_share)))
+    rounds = max(2, round(args.rounds * case.round_share))
+    if case.workload in cost_workloads.DECODING and base.device.type == "cpu":
+        seconds = token_by_token(workloads, {key: method.model for key, method in methods.items()}, rounds)
+    else:
+        seconds = call_by_call(workloads, rounds)
     for key, method in methods.items():
         if method.compared_with is not None:
             floor = seconds[method.compared_with]

@@ -99,6 +99,9 @@ def continuous_batching(model: Any, case: Case) -> Workload:
     return timed(decode)
 
 
+DECODING = (generation, mixed_generation, own_loop, continuous_batching)
+
+
 def peak_memory(workload: Workload, device: torch.device) -> int:
     """The most bytes that tensors made by the workload hold at once, the optimizer's state included."""
     gc.collect()  # or what an earlier workload left could be freed in this one, and be taken off its count
