@@ -1,6 +1,8 @@
 """Wrappers of Trainer's methods. Every TRL trainer inherits them."""
 
+import copy
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -40,13 +42,16 @@ def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any)
 
 def load_checkpoint(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     checkpoint = named_arguments(["resume_from_checkpoint"], args, kwargs).get("resume_from_checkpoint")
-    # The optimizer's state is in units of the step sizes, so they come from the checkpoint, as the rate does.
-    if (record := record_of(model := uncompiled(trainer.model))) is not None and checkpoint is not None:
-        for name, folder in _adapter_folders(unwrapped(model), record, checkpoint).items():
-            if not record.adapter(name).plan.is_plain and (folder / FILE_NAME).is_file():
-                take_step_sizes(record.adapter(name), PeftConfig.from_pretrained(str(folder)))
-    if not _load_every_adapter(trainer, checkpoint):
-        original(trainer, *args, **kwargs)
+    with ExitStack() as if_refused:
+        # The optimizer's state is in units of the step sizes, so they come from the checkpoint, as the rate does.
+        if (record := record_of(model := uncompiled(trainer.model))) is not None and checkpoint is not None:
+            for name, folder in _adapter_folders(unwrapped(model), record, checkpoint).items():
+                if not (adapter := record.adapter(name)).plan.is_plain and (folder / FILE_NAME).is_file():
+                    if_refused.callback(take_step_sizes, adapter, copy.copy(adapter.plan.config))
+                    take_step_sizes(adapter, PeftConfig.from_pretrained(str(folder)))
+        if not _load_every_adapter(trainer, checkpoint):
+            original(trainer, *args, **kwargs)
+        if_refused.pop_all()
 
 
 def load_best_model(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
