@@ -34,8 +34,9 @@ def add_prompt_attention(output: Tensor, query: Tensor, keys: Tensor, values: Te
     batch, heads, tokens, width = query.shape
     if not is_compiling() and batch * tokens == 1 and softcap is None and not torch.is_grad_enabled():
         # For one token, starting operations is the whole cost. On more, a CPU's fused kernel is the slower way.
-        term = scaled_dot_product_attention(query.reshape(1, len(keys), -1, width), keys[None], values[None], scale=1.0)
-        return output + term.reshape(output.shape).to(output.dtype)
+        grouped = query.reshape(1, keys.shape[0], -1, width)
+        term = scaled_dot_product_attention(grouped, keys.unsqueeze(0), values.unsqueeze(0), scale=1.0)
+        return output + term.reshape_as(output).type_as(output)
     queries = query.transpose(0, 1).reshape(len(keys), -1, width)  # with H sets of keys, a view of what q_proj wrote
     if keys.shape[1] >= max(LONG_PROMPT, width) and torch.is_grad_enabled():
         # Weights as large as the query are worked out again for the backward pass, not kept for it.

@@ -38,12 +38,17 @@ class AdaptionLayer(nn.Module):
         self._disable_adapters = False
 
     def active_parts(self) -> list[Part]:
-        names = () if self._disable_adapters else self._active_adapter
-        return [part for part in self.parts_of(names) if part is not None]
+        parts = self._parts
+        return [] if self._disable_adapters else [parts[name] for name in self._active_adapter if name in parts]
 
     def parts_of(self, names: Iterable[str]) -> list[Part | None]:
-        parts: dict[str, Any] = cast(nn.Module, self._modules["adapters"])._modules  # several times faster, each token
-        return [parts.get(name) for name in names]
+        return list(map(self._parts.get, names))
+
+    @property
+    def _parts(self) -> dict[str, Part]:
+        holder: Any = self._modules["adapters"]  # several times faster than the attribute, and read for each token
+        parts: dict[str, Part] = holder._modules
+        return parts
 
     def is_active(self) -> bool:
         rows = mixed_batch.rows_of(self)

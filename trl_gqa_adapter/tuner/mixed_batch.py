@@ -14,17 +14,21 @@ class Batch:
     modules: Container[object]  # those of the model that was called, and not of an assistant model
 
 
-_thread = threading.local()
+class ThreadState(threading.local):
+    batch: Batch | None = None
+
+
+_thread = ThreadState()
 
 
 def rows_of(module: object) -> tuple[str, ...] | None:
-    batch: Batch | None = getattr(_thread, "batch", None)
+    batch = _thread.batch
     return batch.names if batch is not None and module in batch.modules else None
 
 
 @contextmanager
 def running(batch: Batch) -> Iterator[None]:
-    outer, _thread.batch = getattr(_thread, "batch", None), batch
+    outer, _thread.batch = _thread.batch, batch
     try:
         yield
     finally:
@@ -33,5 +37,6 @@ def running(batch: Batch) -> Iterator[None]:
 
 @contextmanager
 def only(name: str) -> Iterator[None]:
+    assert _thread.batch is not None
     with running(replace(_thread.batch, names=(name,))):
         yield

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -16,7 +16,6 @@ from trl_gqa_adapter.models.base_weights import weight_unit
 from trl_gqa_adapter.models.norms import measured_offset
 from trl_gqa_adapter.models.sites import Site
 from trl_gqa_adapter.tuner import mixed_batch
-from trl_gqa_adapter.tuner.layer import AdaptionLayer
 from trl_gqa_adapter.tuner.part import Part, PartPlan
 from trl_gqa_adapter.tuner.scale_maths import scaled
 
@@ -94,7 +93,7 @@ def prepare_fold(part: Part, host: Any, path: str) -> Callable[[], None]:
 
 
 def apply_scales(host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Tensor:
-    layer = cast(AdaptionLayer, host._modules["adaption"])
+    layer: Any = host._modules["adaption"]
     inputs = args[0] if args else next(iter(kwargs.values()))
     if (rows := mixed_batch.rows_of(layer)) is not None:
         return _scaled_by_row(inputs, output, reused((layer, rows), _stacked_values, layer.parts_of(rows), output))
@@ -106,9 +105,9 @@ def apply_scales(host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any],
 
 
 def _values(part: Part, output: Tensor) -> list[Tensor]:
-    """The scale, and the low-rank term's two matrices if there is one, ready to multiply from the right."""
+    """The scale, and the low-rank term's two matrices if there is one, as `scaled` takes them."""
     scale, *low_rank = (value.to(output.device, output.dtype) for value in part())
-    return [scale, *(matrix.T for matrix in low_rank)]
+    return [scale, low_rank[0], low_rank[1].T] if low_rank else [scale]
 
 
 def _stacked_values(parts: list[Part | None], output: Tensor) -> list[Tensor]:

@@ -1,4 +1,7 @@
-"""V2's change to a module's output y, given its input x: y * (1 + scale) + x @ down @ up."""
+"""V2's change to a module's output y, given its input x: y * (1 + scale) + x @ down^T @ up.
+
+`down` and `up` have one row for each rank.
+"""
 
 from typing import Any
 
@@ -6,6 +9,8 @@ import torch
 from torch import Tensor
 
 from trl_gqa_adapter.compat import is_compiling
+
+SMALL = 2**17  # in elements. Up to here, a CPU takes longer to set up a bf16 matrix product than to multiply and sum.
 
 _is_in_torch_func = torch._C._are_functorch_transforms_active
 
@@ -21,12 +26,20 @@ def scaled(x: Tensor, y: Tensor, scale: Tensor, down: Tensor | None = None, up: 
 
 
 def _scaled(x: Tensor, y: Tensor, scale: Tensor, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    hidden, output = _product(x, down), torch.addcmul(y, y, scale)
+    hidden, output = _dots(x, down), torch.addcmul(y, y, scale)
     return (output.addcmul_(hidden, up) if hidden.shape[-1] == 1 else output.add_(hidden @ up)), hidden
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    return left * right if left.shape[-1] == 1 else left @ right
+def _dots(rows: Tensor, vectors: Tensor) -> Tensor:
+    return (rows * vectors).sum(-1, True) if vectors.shape[-2] == 1 and _is_small(rows) else rows @ vectors.mT
+
+
+def _weighted_sums(weights: Tensor, rows: Tensor) -> Tensor:
+    return (weights * rows).sum(0, True) if weights.shape[-1] == 1 and _is_small(rows) else weights.T @ rows
+
+
+def _is_small(rows: Tensor) -> bool:
+    return rows.is_cpu and rows.dtype == torch.bfloat16 and not is_compiling() and rows.numel() <= SMALL
 
 
 class FusedBackward(torch.autograd.Function):
@@ -42,12 +55,12 @@ class FusedBackward(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, y, hidden, scale, down, up = ctx.saved_tensors
         rows = gradient.reshape(-1, y.shape[-1])
-        to_hidden = rows @ up.T
-        hidden = x @ down if torch.is_grad_enabled() else hidden.to(rows)  # a second derivative needs its history
+        to_hidden = _dots(rows, up)
+        hidden = _dots(x, down) if torch.is_grad_enabled() else hidden.to(rows)  # a second derivative needs its history
         return (
-            _product(to_hidden, down.T).view(x.shape),
+            (to_hidden * down if down.shape[0] == 1 else to_hidden @ down).view(x.shape),
             torch.addcmul(gradient, gradient, scale),
             (rows * y.reshape(rows.shape)).sum(0),
-            (to_hidden.T @ x.reshape(len(rows), -1)).T,
-            hidden.reshape(len(rows), -1).T @ rows,
+            _weighted_sums(to_hidden, x.reshape(-1, x.shape[-1])),
+            _weighted_sums(hidden.reshape(to_hidden.shape), rows),
         )
