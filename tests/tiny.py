@@ -1,6 +1,8 @@
 """Tiny random models, and the helpers that most tests share."""
 
 import copy
+import sys
+from contextlib import contextmanager
 
 import peft
 import pytest
@@ -157,6 +159,22 @@ def model_state(model):
     hooks = [len(module._forward_hooks) + len(module._forward_pre_hooks) for module in model.modules()]
     adapters = list(getattr(model, "peft_config", ())), model._hf_peft_config_loaded
     return repr(model), list(trainable(model)), hooks, adapters, logits(model).tolist()
+
+
+@contextmanager
+def adapter_reads():
+    """The folders whose tensors are read, under whatever name PEFT's reader was imported."""
+    reads = []
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code is peft.load_peft_weights.__code__:
+            reads.append(frame.f_locals["model_id"])
+
+    sys.setprofile(note)
+    try:
+        yield reads
+    finally:
+        sys.setprofile(None)
 
 
 def assert_refused_untouched(model, action, match):

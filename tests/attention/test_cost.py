@@ -8,6 +8,7 @@ import torch
 import transformers
 from tiny import (
     IDS,
+    adapter_reads,
     assert_near,
     generate,
     gradients,
@@ -15,6 +16,7 @@ from tiny import (
     needs,
     pretend_trained,
     prompt_config,
+    save,
     tiny_model,
     tokens,
     trained_adapter,
@@ -22,7 +24,9 @@ from tiny import (
 )
 from torch.utils.flop_counter import FlopCounterMode
 
+from trl_gqa_adapter import export
 from trl_gqa_adapter.attention.maths import add_prompt_attention
+from trl_gqa_adapter.tuner.scale_maths import scaled
 
 
 @contextmanager
@@ -145,3 +149,27 @@ def test_the_querys_gradient_comes_back_with_each_head_in_one_piece(adapter_len)
     keys, values = torch.randn(2, 4, adapter_len, 16)
     output = add_prompt_attention(torch.zeros(1, 50, 4, 16), query, keys, values, None)
     assert torch.autograd.grad(output.square().sum(), query)[0].stride(-1) == 1
+
+
+@pytest.mark.parametrize(("rows", "rank", "has_products"), [(8, 1, False), (1000, 1, True), (8, 3, True)])
+def test_a_small_rank_1_term_in_bf16_needs_no_matrix_product(rows, rank, has_products):
+    shapes = (2, rows, 96), (2, rows, 80), (80,), (rank, 96), (rank, 80)
+    tensors, direction = [torch.randn(shape).bfloat16().requires_grad_() for shape in shapes], torch.randn(shapes[1])
+    with FlopCounterMode(display=False) as counter:
+        actual = scaled(*tensors)
+        actual_gradients = torch.autograd.grad(actual, tensors, direction)
+    assert bool(counter.get_total_flops()) == has_products
+
+    x, y, scale, down, up = exact = [tensor.float() for tensor in tensors]
+    expected = y * (1 + scale) + x @ down.T @ up
+    expected_gradients = torch.autograd.grad(expected, exact, direction)
+    for ours, theirs in zip((actual, *actual_gradients), (expected, *expected_gradients), strict=True):
+        assert_near(ours.float(), theirs, 0.02)
+
+
+def test_export_reads_the_adapter_once(base_folder, tmp_path):
+    model = trained_adapter(transformers.AutoModelForCausalLM.from_pretrained(base_folder), v2_config(adapter_layers=0))
+    folder = save(model, tmp_path / "adapter")
+    with adapter_reads() as reads:
+        export(folder, tmp_path / "exported")
+    assert reads == [folder]

@@ -11,7 +11,18 @@ import pytest
 import torch
 import trl
 import yaml
-from tiny import VOCAB, assert_far, assert_near, logits, lora_config, needs, save, trained_adapter, v2_config
+from tiny import (
+    VOCAB,
+    adapter_reads,
+    assert_far,
+    assert_near,
+    logits,
+    lora_config,
+    needs,
+    save,
+    trained_adapter,
+    v2_config,
+)
 from training import PAIRS, ROOT, TEXTS, python, word_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -106,6 +117,12 @@ def test_a_run_goes_on_from_the_adapter_that_it_is_given(run_script, first_stage
     key, at_the_reference = {"dpo": ("loss", math.log(2)), "kto": ("loss", 0.5)}.get(command, ("kl", 0))
     assert history[0].get(key, 0) == pytest.approx(at_the_reference, abs=1e-3)
     assert command == "sft" or history[1][key] != history[0][key]
+
+
+def test_a_run_reads_the_adapter_that_it_is_given_once(run_script, first_stage):
+    with adapter_reads() as reads:
+        run_script("sft", model_name_or_path=first_stage[0])
+    assert reads == [first_stage[0]]
 
 
 def test_a_reward_model_goes_on_from_an_sft_adapter(run_script, base_folder, tmp_path):

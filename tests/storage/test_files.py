@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import sys
 import warnings
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import transformers
 from checkpoint_fixture import FIXTURES, config_of, fixture_base, four_steps
 from safetensors.torch import load_file, save_file
 from tiny import (
+    adapter_reads,
     assert_near,
     assert_refused_untouched,
     logits,
@@ -120,6 +120,16 @@ def test_a_resumed_run_keeps_its_checkpoints_step_sizes(tmp_path):
     assert steps.items() <= vars(peft.PeftConfig.from_pretrained(str(tmp_path / "checkpoint-4"))).items()
 
 
+def test_a_refused_checkpoint_leaves_the_step_sizes(tmp_path):
+    four_steps(tmp_path, v2_config(scale_step=1, adapter_len=3)).train()
+    resumed = four_steps(tmp_path, v2_config(adapter_len=4))
+    before = copy.deepcopy(resumed.model)
+    with pytest.raises(AdapterError, match="adaption_prompt"):
+        resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert_same(resumed.model.state_dict(), before.state_dict())
+    assert resumed.model.peft_config == before.peft_config
+
+
 def test_load_state_dict_takes_the_adapter_file(base, tmp_path):
     model, fresh = trained_adapter(base, LlamaAdapterConfig()), new_adapter(base, LlamaAdapterConfig())
     assert not fresh.load_state_dict(load_file(f"{save(model, tmp_path)}/{WEIGHTS}"), strict=False).unexpected_keys
@@ -205,20 +215,12 @@ def test_layers_that_were_compiled_one_by_one(base, tmp_path):
 
 
 def test_loading_and_resuming_read_the_tensors_once(base, tmp_path):
-    folder, reads = save(trained_adapter(base), tmp_path), []
+    folder = save(trained_adapter(base), tmp_path)
     four_steps(tmp_path, prompt_config(adapter_len=3)).train()
     resumed = four_steps(tmp_path, prompt_config(adapter_len=3))
-
-    def count(frame, event, _):
-        if event == "call" and frame.f_code is peft.load_peft_weights.__code__:
-            reads.append(frame.f_locals["model_id"])
-
-    sys.setprofile(count)
-    try:
+    with adapter_reads() as reads:
         peft.PeftModel.from_pretrained(base, folder).load_adapter(folder, "second")
         resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
-    finally:
-        sys.setprofile(None)
     assert len(reads) == 3
 
 

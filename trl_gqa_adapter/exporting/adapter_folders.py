@@ -10,7 +10,7 @@ from trl_gqa_adapter.compat import dtype_option
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.storage.config_file import recorded_below
 from trl_gqa_adapter.storage.state_dicts import resize_embeddings_to_fit
-from trl_gqa_adapter.storage.tensor_file import read_tensors
+from trl_gqa_adapter.storage.tensor_file import read_tensors, reading_each_file_once
 
 AUTO_CLASSES = {
     "SEQ_CLS": "AutoModelForSequenceClassification",
@@ -39,6 +39,7 @@ def _config_of(source: str) -> Any:
         raise AdapterError(f"{source} is not an adapter: it has no readable adapter_config.json.") from error
 
 
+@reading_each_file_once()
 def load_stages(stages: list[tuple[str, Any]], base: str | None, dtype: object) -> Any:
     top = stages[-1][1]
     base = base or next(
@@ -57,7 +58,6 @@ def load_stages(stages: list[tuple[str, Any]], base: str | None, dtype: object) 
         base, config=config, **dtype_option(getattr(torch, str(dtype), dtype))
     )
     resize_embeddings_to_fit(model, tensors)
-    del tensors  # which may hold whole embedding tables
     for source, _ in stages:
         model = peft.PeftModel.from_pretrained(model, source, torch_device="cpu")
     return model

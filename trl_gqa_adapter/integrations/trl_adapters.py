@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -26,9 +27,11 @@ REQUEST = "_gqa_request"  # on the config, since a script may copy that
 REFERENCE = "start_of_run"
 
 bases: dict[str, str] = {}  # for each adapter that was given as model_name_or_path
+# What from_pretrained has read of such an adapter, by the model that it went into. A run goes on from there.
+already_read: weakref.WeakKeyDictionary[Any, dict["Request", dict[str, Any]]] = weakref.WeakKeyDictionary()
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Request:
     continues: str | None = None
     revision: str | None = None
@@ -82,7 +85,8 @@ def get_peft_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
         base.config._name_or_path = base.name_or_path
     if request.continues is None:
         return original(**{**named, "peft_config": config})
-    saved = {plain_key(key): value for key, value in read_tensors(request.continues, vars(request)).items()}
+    tensors = already_read.pop(base, {}).get(request) or read_tensors(request.continues, vars(request))
+    saved = {plain_key(key): value for key, value in tensors.items()}
     if (record := record_of(base)) is not None and record.manager == "transformers":
         for name in list(record.adapters):
             delete_in_place(base, record, name)

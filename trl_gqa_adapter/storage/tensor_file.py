@@ -1,7 +1,9 @@
 """Reads an adapter's tensors from a folder or the Hub."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -16,6 +18,8 @@ from trl_gqa_adapter.compat import parameter_names
 from trl_gqa_adapter.errors import AdapterError
 
 FILE_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
+
+_kept: ContextVar[dict[Path, dict[str, Tensor]] | None] = ContextVar("kept", default=None)  # by folder
 
 
 def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,10 +38,22 @@ def read_tensors(source: str | os.PathLike[str], options: Mapping[str, Any]) -> 
     if folder is None or not has_tensor_file(folder):
         where = " in the cache" if folder is None and hub.get("local_files_only") else ""
         raise AdapterError(f"The adapter's weights are missing: {folder or source} has no {FILE_NAMES[0]}{where}.")
+    kept = {} if (shared := _kept.get()) is None else shared
+    if folder not in kept:
+        try:
+            kept[folder] = peft.load_peft_weights(str(folder), device="cpu")
+        except (SafetensorError, UnpicklingError, EOFError, RuntimeError) as error:
+            raise AdapterError(f"The adapter_model file in {source} is truncated or corrupt: {error}") from error
+    return dict(kept[folder])
+
+
+@contextmanager
+def reading_each_file_once() -> Iterator[None]:
+    token = _kept.set({})
     try:
-        return dict(peft.load_peft_weights(str(folder), device="cpu"))
-    except (SafetensorError, UnpicklingError, EOFError, RuntimeError) as error:
-        raise AdapterError(f"The adapter_model file in {source} is truncated or corrupt: {error}") from error
+        yield
+    finally:
+        _kept.reset(token)
 
 
 def _downloaded(repository: str, hub: dict[str, Any]) -> Path | None:
