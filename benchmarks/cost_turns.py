@@ -28,6 +28,8 @@ def token_by_token(workloads: dict[str, Workload], models: dict[str, Any], round
         while running := [name for name, call in calls.items() if not call.is_over()]:
             for name in random.sample(running, len(running)):
                 seconds[name][index] += calls[name].take_turn()
+        for call in calls.values():  # not sooner: a thread that is left paused would keep Python from exiting
+            call.raise_if_it_failed()
     return {name: times[1:] for name, times in seconds.items()}  # the first round warms each thread up
 
 
@@ -50,9 +52,10 @@ class PausingCall:
         return now() - start
 
     def is_over(self) -> bool:
-        if self._call.done():
-            self._call.result()  # raises what the workload did
         return self._call.done()
+
+    def raise_if_it_failed(self) -> None:
+        self._call.result()
 
     def _run(self) -> None:
         self._may_run.acquire()
