@@ -62,7 +62,7 @@ def _load_prompt(model: Any, config: AdaptionPromptConfig, source: str, options:
     skips_sizes = options.get("ignore_mismatched_sizes") or getattr(load_config, "ignore_mismatched_sizes", False)
     if source in trl_adapters.bases:
         resize_embeddings_to_fit(model, tensors)
-        trl_adapters.already_read[model] = {trl_adapters.Request(source, options.get("revision") or "main"): tensors}
+        trl_adapters.already_read[model] = {trl_adapters.Request(source, options.get("revision")): tensors}
     checked = check_tensors(model, plan, tensors, skips_sizes)
     record = add_in_place(model, plan, name, stays_active, will_be_overwritten=True)
     model._hf_peft_config_loaded = True

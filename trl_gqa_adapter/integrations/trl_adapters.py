@@ -36,6 +36,9 @@ class Request:
     continues: str | None = None
     revision: str | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "revision", self.revision or "main")  # releases differ in which of the two they pass
+
 
 def requested_config(options: Any) -> AdaptionPromptConfig:
     if options.gqa_adapter not in list(METHODS):
