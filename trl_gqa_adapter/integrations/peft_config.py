@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_gqa_adapter.compat import named_arguments
+from trl_gqa_adapter.context import setting
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.storage import config_file
 from trl_gqa_adapter.tuner.config import PeftConfig
@@ -32,11 +33,8 @@ _listener: ContextVar[Callable[[ConfigRead], None] | None] = ContextVar("listene
 @contextmanager
 def on_config_read(listener: Callable[[ConfigRead], None]) -> Iterator[None]:
     """Tells a loader what kind of adapter it has met, without a file being read for that."""
-    token = _listener.set(listener)
-    try:
+    with setting(_listener, listener):
         yield
-    finally:
-        _listener.reset(token)
 
 
 def save_pretrained(original: Callable[..., Any], config: PeftConfig, *args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ import peft
 from torch import Tensor, nn
 
 from trl_gqa_adapter.compat import named_arguments
+from trl_gqa_adapter.context import setting
 from trl_gqa_adapter.integrations.peft_config import on_config_read, without_class
 from trl_gqa_adapter.integrations.peft_functions import checked_names_below
 from trl_gqa_adapter.storage.checks import check_tensors
@@ -32,15 +33,6 @@ class Load:
 _load: ContextVar[Load | None] = ContextVar("load", default=None)
 
 
-@contextmanager
-def _set(variable: ContextVar[Any], value: object) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
 def from_pretrained(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     names = ["model", "model_id", "adapter_name", "is_trainable", "config"]
     named, load = named_arguments(names, without_class(args), kwargs), Load()
@@ -52,7 +44,7 @@ def from_pretrained(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
             check_has_no_prompts(base)
             until_loaded.enter_context(_checked_files(base, make_plan(base, config), named, load))
 
-    with _set(_load, load), on_config_read(lambda read: prepare(read.config)), ExitStack() as until_loaded:
+    with setting(_load, load), on_config_read(lambda read: prepare(read.config)), ExitStack() as until_loaded:
         if involves_prompts(named.get("config")):
             prepare(named["config"])
         model = original(*args, **kwargs)
@@ -85,7 +77,7 @@ def load_adapter(original: Callable[..., Any], model: Any, *args: Any, **kwargs:
         checked_names_below(tuner.model, config)
     plan = tuner.plan_adapter(name, config) if is_new else tuner.own_record().adapter(name).plan
     load = Load()
-    with _set(_load, load), _checked_files(tuner.model, plan, named, load):
+    with setting(_load, load), _checked_files(tuner.model, plan, named, load):
         result = original(model, *args, **kwargs)
     if is_new:
         _settle_training(model, named)
@@ -114,7 +106,7 @@ def _checked_files(base: Any, plan: Plan, named: Mapping[str, Any], load: Load) 
     keeps_layout = checked.has_parts_only and not (named.get("device_map") or named.get("max_memory"))
     device_map = vars(base).pop("hf_device_map", None) if keeps_layout else None
     try:
-        with _set(is_loading, True):
+        with setting(is_loading, True):
             yield
     finally:
         if device_map is not None:

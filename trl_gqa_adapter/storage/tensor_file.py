@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from trl_gqa_adapter.compat import parameter_names
+from trl_gqa_adapter.context import setting
 from trl_gqa_adapter.errors import AdapterError
 
 FILE_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -49,11 +50,8 @@ def read_tensors(source: str | os.PathLike[str], options: Mapping[str, Any]) -> 
 
 @contextmanager
 def reading_each_file_once() -> Iterator[None]:
-    token = _kept.set({})
-    try:
+    with setting(_kept, {}):
         yield
-    finally:
-        _kept.reset(token)
 
 
 def _downloaded(repository: str, hub: dict[str, Any]) -> Path | None:
