@@ -216,8 +216,7 @@ def run(setup, method, base_folder, folder, checkpoint=None):
         args = arguments(folder, 2, **options, **setup.options)
         at_load = {} if setup.file else {"distributed_config": transformers.distributed.DistributedConfig(fsdp_size=2)}
         base = load_base(base_folder, setup.is_4bit, **at_load)
-        takes_saved_steps = checkpoint and method == "v2" and setup.changes != SHARDED  # which saves no config
-        changes = {"gate_scale": 64, "up_step": 16} if takes_saved_steps else {}
+        changes = {"gate_scale": 64, "up_step": 16, "up_taper": 2} if checkpoint and method == "v2" else {}
         trainer = build_trainer(base, method, args, int(bool(checkpoint)), setup.copies_modules, **changes)
         watch = Watch(trainer)
         if setup.file in ("zero2", "zero3") and not since("5.0"):

@@ -30,7 +30,7 @@ EVERYDAY = {
     "fsdp1_4bit": "adaption_prompt",
     "fsdp2": "llama_adapter",
     "fsdp2_checkpointed": "v2",
-    "fsdp2_sharded": "llama_adapter",
+    "fsdp2_sharded": "v2",
     "at_load": "v2",
 }
 LORA_IS_NOT_LOADED = [name for name in SETUPS if "fsdp1" in name] if since("5.0") else ["fsdp2", "fsdp2_checkpointed"]
@@ -115,6 +115,12 @@ def test_a_resumed_run_goes_on_exactly(root, setup, method):
     steps = (2,) if forgets_momentum else (2, 4)
     for rank in ranks(root, setup, method):
         assert_same(*({step: rank[run][step] for step in steps} for run in ("resumed", "first")))
+
+
+@cases(*(name for name, setup in SETUPS.items() if setup.file), methods=["v2"])
+def test_a_resumed_run_saves_the_step_sizes_that_it_took(root, setup, method):
+    first, resumed = (root / setup / method / run / "checkpoint-4/adapter_config.json" for run in ("first", "resumed"))
+    assert resumed.read_text() == first.read_text()
 
 
 @cases("zero3", methods=["adaption_prompt", "llama_adapter", "v2"])

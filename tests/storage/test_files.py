@@ -112,12 +112,28 @@ def test_a_released_checkpoint_resumes_as_it_did_then(name, row, tmp_path):
 
 
 def test_a_resumed_run_keeps_its_checkpoints_step_sizes(tmp_path):
-    steps = {"prompt_scale": 2, "gate_scale": 64, "scale_step": 1, "down_step": 8, "up_step": 16}
+    steps = {"prompt_scale": 2, "gate_scale": 64, "scale_step": 1, "down_step": 8, "up_step": 16, "up_taper": 2}
     first, resumed = four_steps(tmp_path, v2_config(**steps)), four_steps(tmp_path, v2_config())
     first.train()
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert_same(*(peft.get_peft_model_state_dict(trainer.model) for trainer in (resumed, first)))
     assert steps.items() <= vars(peft.PeftConfig.from_pretrained(str(tmp_path / "checkpoint-4"))).items()
+
+
+def test_a_checkpoint_without_a_config_is_from_before_the_taper(tmp_path):
+    first, resumed = four_steps(tmp_path, v2_config(up_taper=1)), four_steps(tmp_path, v2_config())
+    first.train()
+    (tmp_path / "checkpoint-2/adapter_config.json").unlink()  # as earlier releases left FSDP's sharded state dict
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert_same(*(peft.get_peft_model_state_dict(trainer.model) for trainer in (resumed, first)))
+
+
+def test_an_adapter_that_the_checkpoint_lacks_keeps_its_step_sizes(tmp_path):
+    four_steps(tmp_path, v2_config(up_taper=2)).train()
+    resumed = four_steps(tmp_path, v2_config())
+    resumed.model.add_adapter("later", v2_config(up_taper=0.25))
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert {name: each.up_taper for name, each in resumed.model.peft_config.items()} == {"default": 2, "later": 0.25}
 
 
 def test_a_refused_checkpoint_leaves_the_step_sizes(tmp_path):

@@ -84,16 +84,17 @@ def test_it_has_under_a_seventh_of_loras_parameters():
     assert ours * 7 <= loras
 
 
-def test_a_step_moves_each_tensor_by_its_step_size(base):
-    base.model.layers[0].mlp.up_proj.weight.data.normal_(std=0.25)
-    model = trained_adapter(base, v2_config(scale_step=2, down_step=32, up_step=16))
+@pytest.mark.parametrize(("layer", "taper"), [(0, 1 / 16), (1, 1 / 4), (2, 1)])
+def test_a_step_moves_each_tensor_by_its_step_size(base, layer, taper):
+    base.model.layers[layer].mlp.up_proj.weight.data.normal_(std=0.25)
+    model = trained_adapter(base, v2_config(scale_step=2, down_step=32, up_step=16, up_taper=0.25))
     before = copy.deepcopy(peft.get_peft_model_state_dict(model))
     optimizer = torch.optim.Adam(trainable(model).values(), lr=1e-4, eps=1e-12)
     gradients(model)
     optimizer.step()
-    after, site = peft.get_peft_model_state_dict(model), "base_model.model.model.layers.0.mlp.up_proj.adaption_"
+    after, site = peft.get_peft_model_state_dict(model), f"base_model.model.model.layers.{layer}.mlp.up_proj.adaption_"
     moved = [(after[site + kind] - before[site + kind]).abs().median().item() for kind in ("scale", "down", "up")]
-    assert moved == pytest.approx([2e-4, 32e-4, 16e-4 * 0.25], rel=0.01)
+    assert moved == pytest.approx([2e-4, 32e-4, 16e-4 * 0.25 * taper], rel=0.01)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -228,7 +229,16 @@ def test_a_file_without_one_of_its_scales_is_refused(base, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("field", "value"), [("rank", -1), ("rank", 1.5), ("scale_step", 3), ("up_step", 0), ("adapter_layers", False)]
+    ("field", "value"),
+    [
+        ("rank", -1),
+        ("rank", 1.5),
+        ("scale_step", 3),
+        ("up_step", 0),
+        ("up_taper", 0.3),
+        ("up_taper", 2.0**-100),  # its square is zero in fp32
+        ("adapter_layers", False),
+    ],
 )
 def test_a_bad_field_is_named(base, field, value):
     with pytest.raises(AdapterError, match=field):

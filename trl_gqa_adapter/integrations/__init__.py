@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from . import peft_model as peft_model
     from . import torch_fsdp as torch_fsdp
     from . import trainer as trainer
+    from . import trainer_checkpoints as trainer_checkpoints
     from . import trainer_neftune as trainer_neftune
     from . import trainer_progress as trainer_progress
     from . import transformers_adapters as transformers_adapters

@@ -65,8 +65,15 @@ def report_progress(module: ModuleType) -> Iterator[Edit]:
 
 def restore_every_adapter(module: ModuleType) -> Iterator[Edit]:
     trainer = require(module, "Trainer")
-    yield WrapAttribute(trainer, "_load_from_checkpoint", lambda: wrappers.trainer.load_checkpoint)
-    yield WrapAttribute(trainer, "_load_best_model", lambda: wrappers.trainer.load_best_model)
+    yield WrapAttribute(trainer, "_load_from_checkpoint", lambda: wrappers.trainer_checkpoints.load_checkpoint)
+    yield WrapAttribute(trainer, "_load_best_model", lambda: wrappers.trainer_checkpoints.load_best_model)
+    yield WrapAttribute(
+        module, "deepspeed_load_checkpoint", lambda: wrappers.trainer_checkpoints.load_deepspeed_checkpoint
+    )
+    if hasattr(trainer, "_save_optimizer_and_scheduler"):  # not on 4.34
+        yield WrapAttribute(
+            trainer, "_save_optimizer_and_scheduler", lambda: wrappers.trainer_checkpoints.save_optimizer
+        )
 
 
 def replace_neftune(module: ModuleType) -> Iterator[Edit]:
@@ -126,7 +133,7 @@ PATCHES = [
     ),
     Patch(
         "transformers.trainer_checkpoints",
-        "with several adapters, Trainer restores only some of them, or the wrong one",
+        "with several adapters, Trainer restores only some of them, or the wrong one, and no step sizes",
         ["transformers.trainer"],
         restore_every_adapter,
     ),

@@ -123,7 +123,12 @@ def with_block_applied(config: PeftConfig) -> PeftConfig:
         return config
     fields = dataclasses.asdict(config) | {name: block[name] for name in EXTRA_FIELDS if name in block}
     own = next((cls for cls in OWN_CONFIGS if cls.saved_as in block), None)
-    return AdaptionPromptConfig(**fields) if own is None else own(**fields, **block[own.saved_as])
+    return AdaptionPromptConfig(**fields) if own is None else own(**fields, **_own_entry(block, own))
+
+
+def _own_entry(block: Fields, config_class: type[OwnConfig]) -> Fields:
+    entry = block[config_class.saved_as]
+    return config_class.implied_if_not_saved | entry if isinstance(entry, dict) else {}
 
 
 def _block(auto_mapping: object) -> Fields:
@@ -143,7 +148,8 @@ def _checked_block(fields: Fields) -> Fields:
         raise AdapterError(f"This adapter has format {version!r}, and we read 1 and 2. Upgrade trl_gqa_adapter.")
     if unknown := block.keys() - BLOCK_KEYS:
         raise AdapterError(f"The block {where} has unknown keys, {sorted(unknown)}. Upgrade trl_gqa_adapter.")
-    entries = [(cls.saved_as, block[cls.saved_as], _own_fields(cls)) for cls in OWN_CONFIGS if cls.saved_as in block]
+    saved_configs = [cls for cls in OWN_CONFIGS if cls.saved_as in block]
+    entries = [(cls.saved_as, _own_entry(block, cls), _own_fields(cls)) for cls in saved_configs]
     entries += [("below", lower, _field_names(LowerAdapter)) for lower in block.get("below") or ()]
     for key, entry, names in entries:
         if wrong := set(names) ^ set(entry if isinstance(entry, dict) else ()):

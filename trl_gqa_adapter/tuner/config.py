@@ -12,8 +12,8 @@ from trl_gqa_adapter.models.decoder import Decoder
 from trl_gqa_adapter.models.sites import sites_of
 from trl_gqa_adapter.patch_state import require_patches
 from trl_gqa_adapter.tuner.part import PartPlan
-from trl_gqa_adapter.tuner.prompt import PromptPlan, PromptSteps
-from trl_gqa_adapter.tuner.scale import ScalePlan, ScaleSteps
+from trl_gqa_adapter.tuner.prompt import GATE, PROMPT, PromptPlan, PromptSteps
+from trl_gqa_adapter.tuner.scale import DOWN, SCALE, UP, ScalePlan
 
 if TYPE_CHECKING:
 
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
         inference_mode: bool = False
 
         def __post_init__(self) -> None: ...
+
+        def save_pretrained(self, save_directory: str) -> None: ...
 
     @dataclass
     class AdaptionPromptConfig(PeftConfig):
@@ -56,6 +58,8 @@ class OwnConfig(AdaptionPromptConfig):
 
     saved_as: ClassVar[str]  # the key of its own fields in adapter_config.json
     file_format: ClassVar[int] = 1
+    step_fields: ClassVar[tuple[str, ...]]  # those that `step_sizes` reads
+    implied_if_not_saved: ClassVar[dict[str, Any]] = {}  # how the releases that lacked a field behaved
 
     modules_to_save: list[str] | None = None
     trainable_token_indices: list[int] | dict[str, list[int]] | None = None
@@ -69,6 +73,10 @@ class OwnConfig(AdaptionPromptConfig):
 
     def plan_parts(self, decoder: Decoder) -> list[PartPlan]:
         """Fill in the defaults that depend on the model, and list the parts."""
+        raise NotImplementedError
+
+    def step_sizes(self, decoder: Decoder, index: int) -> dict[str, float]:
+        """How much further than the learning rate a step moves each tensor of this layer, by its name."""
         raise NotImplementedError
 
     def stock_peft_can_load(self) -> bool:
@@ -99,6 +107,7 @@ class LlamaAdapterConfig(OwnConfig):
     """
 
     saved_as: ClassVar[str] = "llama_adapter"
+    step_fields: ClassVar[tuple[str, ...]] = ("prompt_scale", "gate_scale")
 
     adapter_len: int = 10
     adapter_layers: int | None = None
@@ -111,14 +120,17 @@ class LlamaAdapterConfig(OwnConfig):
         if self.gate not in ("scalar", "per_head"):
             raise AdapterError(f'gate must be "scalar" or "per_head", not {self.gate!r}.')
         _check_size("prompt_std", self.prompt_std)
-        _check_scale("prompt_scale", self.prompt_scale)
-        _check_scale("gate_scale", self.gate_scale)
+        for field in self.step_fields:
+            _check_scale(field, getattr(self, field))
 
     def plan_parts(self, decoder: Decoder) -> list[PartPlan]:
         if self.adapter_layers is None:
             self.adapter_layers = sum(index >= SPARED_LOWEST_LAYERS for index in decoder.attentions) or 1
         steps = PromptSteps(self.prompt_std, self.prompt_scale, self.gate_scale)
         return plan_prompts(self, decoder, self.gate == "per_head", steps)
+
+    def step_sizes(self, decoder: Decoder, index: int) -> dict[str, float]:
+        return {PROMPT: self.prompt_scale, GATE: self.gate_scale}
 
     def stock_peft_can_load(self) -> bool:
         return self.gate == "scalar"
@@ -137,34 +149,46 @@ class LlamaAdapterV2Config(LlamaAdapterConfig):
         scale_step: For the scales, which multiply an output by 1 + scale.
         down_step: For the low-rank term's first matrix, which starts as a standard normal draw.
         up_step: For its second, which starts at zero, in units of the projection's own weights.
+        up_taper: Multiplies `up_step` once in the second lowest fifth of the layers, and twice in the lowest.
     """
 
     saved_as: ClassVar[str] = "llama_adapter_v2"
     file_format: ClassVar[int] = 2
+    step_fields: ClassVar[tuple[str, ...]] = (
+        *LlamaAdapterConfig.step_fields,
+        "scale_step",
+        "down_step",
+        "up_step",
+        "up_taper",
+    )
+    implied_if_not_saved: ClassVar[dict[str, Any]] = {"up_taper": 1.0}
 
-    prompt_scale: float = 16.0
-    gate_scale: float = 2.0  # 8 learns no better on any of the three tasks
     rank: int = 1  # the most that fits in a seventh of rank-16 LoRA's parameters
     scale_step: float = 4.0  # larger steps suit BANKING77's labels, and smaller ones GSM8K's free text
     down_step: float = 64.0  # so that a random direction becomes a learned one within a short run
     # At 4, BANKING77's loss is 6% higher. With the prompt's, gate's and down steps doubled too, GSM8K diverges at 5e-3.
     up_step: float = 2.0
+    up_taper: float = 0.5  # at 1, the lowest layers' terms make a long run on BANKING77 diverge at 4e-3
 
     def check_fields(self) -> None:
         super().check_fields()
-        for field in ("scale_step", "down_step", "up_step"):
-            _check_scale(field, getattr(self, field))
+        _check_size("up_step * up_taper ** 2", self.up_step * self.up_taper**2)
         self.rank = _count("rank", self.rank, 0, MOST_RANK, "")
 
     def plan_parts(self, decoder: Decoder) -> list[PartPlan]:
         has_prompts = self.adapter_layers != 0 or isinstance(self.adapter_layers, bool)
         parts = super().plan_parts(decoder) if has_prompts else []
-        steps = ScaleSteps(self.scale_step, self.down_step, self.up_step)
         for index, layer in enumerate(decoder.layers):
+            steps = self.step_sizes(decoder, index)
             parts += [
                 ScalePlan(decoder, index, each.module, each.path, each, self.rank, steps) for each in sites_of(layer)
             ]
         return parts
+
+    def step_sizes(self, decoder: Decoder, index: int) -> dict[str, float]:
+        fifth = 5 * index // len(decoder.layers)
+        up_step = self.up_step * self.up_taper ** max(2 - fifth, 0)
+        return super().step_sizes(decoder, index) | {SCALE: self.scale_step, DOWN: self.down_step, UP: up_step}
 
     def stock_peft_can_load(self) -> bool:
         return False

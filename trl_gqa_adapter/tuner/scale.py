@@ -26,20 +26,11 @@ class OutputScale(Part):
     linear_in = (SCALE, UP)
 
 
-@dataclass(frozen=True)
-class ScaleSteps:
-    """How far a step moves each tensor, as `LlamaAdapterV2Config` describes."""
-
-    scale_step: float
-    down_step: float
-    up_step: float
-
-
 @dataclass
 class ScalePlan(PartPlan):
     site: Site
     rank: int
-    steps: ScaleSteps
+    steps: dict[str, float]  # by the name of the tensor
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         outputs, inputs = self.site.output_shape, self.site.input_width
@@ -49,10 +40,9 @@ class ScalePlan(PartPlan):
     def build(self, will_be_overwritten: bool) -> OutputScale:
         values = self.zeros()
         if DOWN not in values:
-            return OutputScale(values, {SCALE: self.steps.scale_step})
+            return OutputScale(values, self.steps)
         unit = self.earlier_unit() or weight_unit(self.host, self.decoder.config)
-        steps = {SCALE: self.steps.scale_step, DOWN: self.steps.down_step, UP: self.steps.up_step}
-        return OutputScale({**values, DOWN: torch.randn_like(values[DOWN])}, steps, {UP: unit})
+        return OutputScale({**values, DOWN: torch.randn_like(values[DOWN])}, self.steps, {UP: unit})
 
     def attach(self, handles: list[RemovableHandle]) -> None:
         # First, so that anyone else's hook sees the output that the model goes on with.

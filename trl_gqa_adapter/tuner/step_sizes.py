@@ -1,17 +1,21 @@
 """Changes the step sizes of an adapter that exists already."""
 
-from trl_gqa_adapter.tuner.prompt import GATE, PROMPT
+from collections.abc import Mapping
+from typing import Any
+
+from trl_gqa_adapter.tuner.config import OwnConfig
 from trl_gqa_adapter.tuner.record import Adapter
-from trl_gqa_adapter.tuner.scale import DOWN, SCALE, UP
-
-FIELDS = {PROMPT: "prompt_scale", GATE: "gate_scale", SCALE: "scale_step", DOWN: "down_step", UP: "up_step"}
 
 
-def take_step_sizes(adapter: Adapter, config: object) -> None:
-    own = adapter.plan.config
-    for tensor_name, field in FIELDS.items():
-        if hasattr(own, field) and hasattr(config, field) and getattr(own, field) != getattr(config, field):
-            for part in adapter.parts:
-                if tensor_name in part.tensor_names:
-                    part.rescale(tensor_name, getattr(config, field) / getattr(own, field))
-            setattr(own, field, getattr(config, field))
+def take_step_sizes(adapter: Adapter, fields: Mapping[str, Any]) -> None:
+    """Take those that are among these fields of a config, and keep every true value."""
+    own, plans = adapter.plan.config, adapter.plan.parts
+    if not isinstance(own, OwnConfig):
+        return
+    before = [own.step_sizes(plan.decoder, plan.index) for plan in plans]
+    vars(own).update({name: fields[name] for name in own.step_fields if name in fields})
+    for plan, part, old in zip(plans, adapter.parts, before, strict=True):
+        new = own.step_sizes(plan.decoder, plan.index)
+        for name in part.tensor_names:
+            if new[name] != old[name]:
+                part.rescale(name, new[name] / old[name])
