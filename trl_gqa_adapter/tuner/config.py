@@ -166,8 +166,7 @@ class LlamaAdapterV2Config(LlamaAdapterConfig):
     rank: int = 1  # the most that fits in a seventh of rank-16 LoRA's parameters
     scale_step: float = 4.0  # larger steps suit BANKING77's labels, and smaller ones GSM8K's free text
     down_step: float = 64.0  # so that a random direction becomes a learned one within a short run
-    # At 4, BANKING77's loss is 6% higher. With the prompt's, gate's and down steps doubled too, GSM8K diverges at 5e-3.
-    up_step: float = 2.0
+    up_step: float = 2.0  # doubling this or `down_step` helps at 2e-4, and costs more than that at 4e-3
     up_taper: float = 0.5  # at 1, the lowest layers' terms make a long run on BANKING77 diverge at 4e-3
 
     def check_fields(self) -> None:
