@@ -10,6 +10,7 @@ from unittest import mock
 
 import accelerate
 import datasets
+import peft
 import torch
 import transformers
 import trl
@@ -21,7 +22,7 @@ from tiny import IDS, lora_config, prompt_config, save, since, tiny_model, token
 from training import SHORT, word_tokenizer
 
 import trl_gqa_adapter.auto  # noqa: F401
-from trl_gqa_adapter import LlamaAdapterConfig
+from trl_gqa_adapter import AdapterError, LlamaAdapterConfig
 
 METHODS = {
     "lora": lora_config,
@@ -103,19 +104,29 @@ class ScoreByStep(transformers.TrainerCallback):
         metrics["eval_step"] = state.global_step
 
 
-def build_trainer(base, method, args, seed, copies_modules, **changes):
-    changes |= {} if copies_modules else {"modules_to_save": None}
+def sft_trainer(model, args, config=None):
     rows = datasets.Dataset.from_dict({"input_ids": tokens(4, 12).tolist()})
-    torch.manual_seed(seed)
-    return trl.SFTTrainer(
-        base,
+    trainer = trl.SFTTrainer(
+        model,
         args,
         train_dataset=rows,
         eval_dataset=rows,
         processing_class=word_tokenizer(),
-        peft_config=replace(METHODS[method](), **changes),
+        peft_config=config,
         callbacks=[ScoreByStep],
     )
+    if trainer.is_deepspeed_enabled and not since("5.0"):
+        # DeepSpeed drops an empty group of parameters, which torch's scheduler then misses. LoRA has one too.
+        trainer.get_decay_parameter_names = lambda model: [
+            name for name, _ in model.named_parameters() if ".2." in name
+        ]
+    return trainer
+
+
+def build_trainer(base, method, args, seed, copies_modules, **changes):
+    changes |= {} if copies_modules else {"modules_to_save": None}
+    torch.manual_seed(seed)
+    return sft_trainer(base, args, replace(METHODS[method](), **changes))
 
 
 @torch.no_grad()
@@ -219,11 +230,6 @@ def run(setup, method, base_folder, folder, checkpoint=None):
         changes = {"gate_scale": 64, "up_step": 16, "up_taper": 2} if checkpoint and method == "v2" else {}
         trainer = build_trainer(base, method, args, int(bool(checkpoint)), setup.copies_modules, **changes)
         watch = Watch(trainer)
-        if setup.file in ("zero2", "zero3") and not since("5.0"):
-            # DeepSpeed drops an empty group of parameters, which torch's scheduler then misses. LoRA has one too.
-            trainer.get_decay_parameter_names = lambda model: [
-                name for name, _ in model.named_parameters() if ".2." in name
-            ]
         zero3 = WatchZero3(trainer.model)
         if setup.file == "zero3":
             trainer.add_callback(zero3)
@@ -245,18 +251,35 @@ def run(setup, method, base_folder, folder, checkpoint=None):
         }
 
 
+def refusal_of_stack(setup, lower, folder, checkpoint=None):
+    """Train LoRA over this saved adapter. Returns the error's text, if there is one."""
+    with launched(setup, lower.with_name(f"accelerate{os.environ['RANK']}.yaml")) as options:
+        args = arguments(folder, 2, **options, **setup.options)
+        below = peft.PeftModel.from_pretrained(load_base(lower.with_name("base")), str(lower))
+        try:
+            sft_trainer(peft.get_peft_model(below, lora_config()), args).train(checkpoint)
+        except AdapterError as error:
+            return str(error)
+    return None
+
+
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     datasets.disable_progress_bars()
     root = Path(sys.argv[1])
     for name, method in (case.split(":") for case in sys.argv[2:]):
         print("running", name, method, flush=True)
-        faulthandler.dump_traceback_later(120, exit=True)  # ranks that disagree wait for each other for ever
+        # Ranks that disagree wait for each other for ever. DeepSpeed's first run compiles for minutes.
+        faulthandler.dump_traceback_later(600 if name.startswith("zero") else 120, exit=True)
         folder = root / name / method
         setup, base, checkpoint = SETUPS[name], root / "base", str(folder / "first/checkpoint-2")
-        seen = {"first": run(setup, method, base, folder / "first")}
-        if setup.file:
-            seen["resumed"] = run(setup, method, base, folder / "resumed", checkpoint)
+        if method == "stack":
+            runs = {"first": ("lower", None), "resumed": ("lower", checkpoint), "over_another": ("other", checkpoint)}
+            seen = {key: refusal_of_stack(setup, root / lower, folder / key, at) for key, (lower, at) in runs.items()}
+        else:
+            seen = {"first": run(setup, method, base, folder / "first")}
+            if setup.file:
+                seen["resumed"] = run(setup, method, base, folder / "resumed", checkpoint)
         torch.save(seen, folder / f"rank{os.environ['RANK']}.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

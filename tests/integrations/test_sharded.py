@@ -8,7 +8,7 @@ import pytest
 import torch
 from accelerate.state import AcceleratorState
 from sharded_worker import METHODS, SETUPS, arguments, build_trainer, load_base, save_base
-from tiny import assert_far, assert_near, logits, needs, since
+from tiny import assert_far, assert_near, logits, needs, save, since, trained_adapter
 from training import ROOT, assert_same, torchrun
 
 pytestmark = needs("4.57", "TRL's accelerate configs")
@@ -51,6 +51,9 @@ def root(request, tmp_path_factory):
     """One launch runs every case that was selected, since starting takes longer than any of them."""
     folder = tmp_path_factory.mktemp("sharded")
     save_base(folder / "base")
+    for seed, name in enumerate(("lower", "other")):
+        torch.manual_seed(seed)
+        save(trained_adapter(load_base(folder / "base")), folder / name)
     chosen = [item.callspec.params for item in request.session.items if item.module is request.module]
     pairs = {(each["setup"], each["method"]) for each in chosen if not why_not(each["setup"])}
     pairs |= {(setup, "lora") for setup, _ in pairs if setup == "zero3"}
@@ -121,6 +124,13 @@ def test_a_resumed_run_goes_on_exactly(root, setup, method):
 def test_a_resumed_run_saves_the_step_sizes_that_it_took(root, setup, method):
     first, resumed = (root / setup / method / run / "checkpoint-4/adapter_config.json" for run in ("first", "resumed"))
     assert resumed.read_text() == first.read_text()
+
+
+@cases("zero2", "zero3", "fsdp2", methods=["stack"])
+def test_a_stack_resumes_only_over_its_own_lower_adapter(root, setup, method):
+    for refusals in ranks(root, setup, method):
+        assert refusals["first"] is None and refusals["resumed"] is None
+        assert "with other values" in refusals["over_another"]
 
 
 @cases("zero3", methods=["adaption_prompt", "llama_adapter", "v2"])

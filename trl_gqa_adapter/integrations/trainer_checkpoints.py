@@ -37,7 +37,9 @@ def load_checkpoint(original: Callable[..., None], trainer: Any, *args: Any, **k
 
 def load_deepspeed_checkpoint(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     named = named_arguments(["deepspeed_engine", "checkpoint_path"], args, kwargs)
-    with _taking_step_sizes(named["deepspeed_engine"].module, named["checkpoint_path"]):
+    model, checkpoint = uncompiled(named["deepspeed_engine"].module), named["checkpoint_path"]
+    check_stacked_folder(model, checkpoint, {})
+    with _taking_step_sizes(model, checkpoint):
         original(*args, **kwargs)
 
 
