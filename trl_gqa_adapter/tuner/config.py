@@ -163,6 +163,8 @@ class LlamaAdapterV2Config(LlamaAdapterConfig):
     )
     implied_if_not_saved: ClassVar[dict[str, Any]] = {"up_taper": 1.0}
 
+    prompt_scale: float = 16.0
+    gate_scale: float = 2.0  # 32 and 8 help a little at 2e-4, and make runs of 400 steps worse at 2e-3 and above
     rank: int = 1  # the most that fits in a seventh of rank-16 LoRA's parameters
     scale_step: float = 4.0  # larger steps suit BANKING77's labels, and smaller ones GSM8K's free text
     down_step: float = 64.0  # so that a random direction becomes a learned one within a short run
