@@ -81,9 +81,9 @@ def _load_every_adapter(trainer: Any, checkpoint: str | None) -> bool:
     """Load each adapter from its own folder. Returns whether the checkpoint was one for us to load."""
     model = uncompiled(trainer.model)
     record = record_of(model)
-    if record is None or checkpoint is None:
+    if record is None or checkpoint is None or trainer.is_deepspeed_enabled:  # see `load_deepspeed_checkpoint`
         return False
-    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+    if trainer.is_fsdp_enabled:
         check_stacked_folder(unwrapped(model), checkpoint, {})
         return False
     folders = _adapter_folders(model, record, checkpoint)
