@@ -34,6 +34,7 @@ CASES = {
     "train_top_quarter": Case(cost_workloads.training, 1, 256, PROMPT, checkpointing=True, share_of_layers=0.25),
     "train_short": Case(cost_workloads.training, 2, 24),
     "train_long": Case(cost_workloads.training, 3, 700, round_share=0.25),
+    "train_large": Case(cost_workloads.training, 4, 2048, checkpointing=True, needs_gpu=True, round_share=0.25),
     "train_wide": Case(cost_workloads.training, 1, 256, model="wide"),
     "generate": Case(cost_workloads.generation, 1, 32, SERVED),
     "generate_16_rows": Case(cost_workloads.generation, 16, 32, SERVED, round_share=0.5),
@@ -53,7 +54,7 @@ CASES = {
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="on a GPU, give a larger one")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="or 7b, for random weights")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 where it runs natively")
     parser.add_argument("--cases", nargs="+", choices=CASES, metavar="CASE", help=f"any of {', '.join(CASES)}")

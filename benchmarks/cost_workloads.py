@@ -3,6 +3,7 @@
 import gc
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any
 
@@ -43,7 +44,10 @@ def training(model: Any, case: Case) -> Workload:
     optimizer = torch.optim.AdamW(parameters, lr=1e-6, fused=True) if parameters else None  # as Trainer's default
 
     def step() -> None:
-        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        # As under Trainer's bf16=True. Without it, a GPU would run LoRA's products in fp32, far below its speed.
+        with torch.autocast("cuda", torch.bfloat16) if ids.is_cuda and model.dtype == torch.bfloat16 else nullcontext():
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
         if optimizer is not None:
             optimizer.step()
             optimizer.zero_grad()

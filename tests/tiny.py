@@ -35,6 +35,9 @@ def needs(version, feature, library=transformers):
     return pytest.mark.skipif(not since(version, library), reason=f"{feature} needs {library.__name__} {version}")
 
 
+needs_gpu = pytest.mark.skipif("config.getoption('device') != 'cuda'", reason="needs --device cuda")
+
+
 def tokens(*shape, seed=1):
     return torch.randint(3, VOCAB, shape, generator=torch.Generator().manual_seed(seed))
 

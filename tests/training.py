@@ -123,6 +123,12 @@ def python(*arguments, cwd=None, check=True, environment=None, timeout=900, type
     return result
 
 
+def visible_gpu(device_type):
+    """The environment that shows a process the first GPU, or none."""
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    return {"CUDA_VISIBLE_DEVICES": first if device_type == "cuda" else ""}
+
+
 def torchrun(*arguments, **options):
     """Two processes on loopback, on a port that the system picks."""
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

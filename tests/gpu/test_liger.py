@@ -1,13 +1,12 @@
 """Liger's real kernels. Without a GPU they run in Triton's interpreter. Its patches cannot be undone, so each case
 has a process of its own."""
 
-import os
 from importlib.util import find_spec
 
 import pytest
 import torch
 from tiny import assert_near, needs
-from training import ROOT, python
+from training import ROOT, python, visible_gpu
 
 pytestmark = [
     needs("4.57", "the GPU checks"),
@@ -19,8 +18,8 @@ pytestmark = [
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
 def test_training_gives_the_same_adapter(device, tmp_path, model_type, when):
     interpreted = {"TRITON_INTERPRET": "1"} if device.type == "cpu" else {}
-    gpus = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
-    python(ROOT / "tests/liger_worker.py", device.type, model_type, when, tmp_path, environment=interpreted or gpus)
+    environment = interpreted | visible_gpu(device.type)
+    python(ROOT / "tests/liger_worker.py", device.type, model_type, when, tmp_path, environment=environment)
     results = torch.load(tmp_path / "steps.pt")
     assert len(results["stock"]) == 3
     assert_near(results["liger"], results["stock"], 0.01)

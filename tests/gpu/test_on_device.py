@@ -1,80 +1,33 @@
-"""What a GPU could break. `pytest tests/gpu --device cuda` runs it there, and the suite runs it on the CPU."""
+"""What a GPU could break in a pass through the model."""
 
 import contextlib
 import copy
-import functools
-from importlib.util import find_spec
 
 import accelerate
 import peft
 import pytest
 import torch
-import transformers
-from oracles import llama_batch_logits
+from device_checks import CONFIGS, TOLERANCES, adapted, each_config, installed, oracle
+from family_models import family_model
 from tiny import (
     IDS,
     assert_far,
     assert_near,
-    generate,
+    gradients,
     logits,
     needs,
+    needs_gpu,
+    new_adapter,
     pretend_trained,
-    prompt_config,
     save,
-    tiny_model,
     trainable,
     v2_config,
 )
-from training import QUANTIZATIONS, assert_adapter_learns, plain_trainer, sft_trainer, snapshot
 
-from trl_gqa_adapter import LlamaAdapterConfig, NEFTuneCallback
+from trl_gqa_adapter.models import families
 from trl_gqa_adapter.neftune.noise import EmbeddingNoise
 
 pytestmark = needs("4.57", "the GPU checks")
-
-# Wide enough for FlashAttention's heads and bitsandbytes' blocks.
-SHAPE = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4}
-CONFIGS = {
-    "adaption_prompt": prompt_config,
-    "llama_adapter": functools.partial(LlamaAdapterConfig, "CAUSAL_LM", adapter_layers=2, gate="per_head"),
-    "v2": v2_config,
-}
-TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.02, torch.bfloat16: 0.12}
-each_config = pytest.mark.parametrize("method", CONFIGS)
-
-
-def installed(package):
-    return pytest.mark.skipif(not find_spec(package), reason=f"{package} is not installed")
-
-
-@pytest.fixture
-def base():
-    return tiny_model(**SHAPE)
-
-
-@pytest.fixture
-def load(base, tmp_path, device):
-    folder = save(base, tmp_path / "base")
-    return functools.partial(transformers.AutoModelForCausalLM.from_pretrained, folder, device_map={"": device})
-
-
-@pytest.fixture
-def on_device(device):
-    """Trainer's options."""
-    return {"use_cpu": device.type == "cpu"}
-
-
-def adapted(base, method):
-    return pretend_trained(peft.get_peft_model(base, CONFIGS[method]())).eval()
-
-
-def oracle(base, model):
-    """Its logits, and the tensors that they were made from, by parameter name."""
-    saved = {key: value.cpu().requires_grad_() for key, value in peft.get_peft_model_state_dict(model).items()}
-    gates = {key: value for key, value in saved.items() if key.endswith("adaption_gate")}
-    prompts = {int(key.split(".")[-3]): (saved[key.replace("_gate", "_prompt")], gate) for key, gate in gates.items()}
-    leaves = {name: saved[name.replace(".adaption.adapters.default", "")] for name in trainable(model)}
-    return llama_batch_logits(base, prompts, IDS, saved), leaves
 
 
 def true_gradients(model):
@@ -103,71 +56,42 @@ def test_logits_and_gradients_match_the_oracle(base, load, device, method, dtype
 
 @each_config
 def test_a_new_adapter_starts_as_it_does_on_the_cpu(base, load, device, method):
-    there, here = (peft.get_peft_model(each, CONFIGS[method]()) for each in (load(), copy.deepcopy(base)))
+    def seeded(model):
+        torch.manual_seed(1)
+        return peft.get_peft_model(model, CONFIGS[method]())
+
+    there, here = seeded(load()), seeded(copy.deepcopy(base))
     assert_near(logits(there, IDS.to(device)).cpu(), logits(base), TOLERANCES[torch.float32])
     assert all(value.device.type == device.type for value in (*there.parameters(), *there.buffers()))
-    for (_, ours), (_, theirs) in zip(there.named_buffers(), here.named_buffers(), strict=True):
-        assert_near(ours.cpu(), theirs)
+    torch.testing.assert_close(there.cpu().state_dict(), here.state_dict(), rtol=1e-3, atol=1e-4)
 
 
+@needs_gpu
+@needs("5.27", "every family")
+@pytest.mark.parametrize("model_type", sorted(families.FAMILIES))
+def test_a_family_as_on_the_cpu(device, tmp_path, model_type):
+    base = family_model(model_type)
+    there = pretend_trained(new_adapter(copy.deepcopy(base).to(device), v2_config()))
+    here = peft.PeftModel.from_pretrained(base, save(there, tmp_path), is_trainable=True).eval()
+    outputs = [each(input_ids=IDS.to(each.device), use_cache=False).logits.cpu() for each in (there, here)]
+    assert_near(*outputs, TOLERANCES[torch.float32])
+    for output in outputs:
+        output.square().mean().backward()
+    assert_near(true_gradients(there), true_gradients(here), 3 * TOLERANCES[torch.float32])
+
+
+@needs_gpu
 @each_config
-def test_the_gradient_scaler(load, device, method):
-    model, ids = adapted(load(dtype=torch.float16), method).train(), IDS.to(device)
-    scaler = torch.amp.GradScaler(device.type, init_scale=2.0**40, backoff_factor=2.0**-32)
-    optimizer, start, moved = torch.optim.AdamW(trainable(model).values(), lr=1e-3), snapshot(model), []
-    for _ in range(2):
-        with torch.autocast(device.type, torch.float16):
-            scaler.scale(model(input_ids=ids, labels=ids).loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-        moved.append({not torch.equal(value, start[name]) for name, value in snapshot(model).items()})
-    assert moved == [{False}, {True}]  # the first step overflows, and is skipped
-    assert all(value.isfinite().all() for value in snapshot(model).values())
-
-
-@each_config
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_sft_with_checkpointing_and_neftune(load, on_device, tmp_path, method, precision):
-    if precision == "fp16" and on_device["use_cpu"]:
-        pytest.skip("Trainer's fp16 needs a GPU")
-    model = adapted(load(dtype=torch.bfloat16 if precision == "bf16" else torch.float16), method)
-    options = {precision: True, "gradient_checkpointing": True, "max_steps": 12, "learning_rate": 1e-3}
-    assert_adapter_learns(sft_trainer(model, tmp_path, callbacks=[NEFTuneCallback], **options, **on_device))
-
-
-@installed("bitsandbytes")
-@each_config
-@pytest.mark.parametrize("quantization", ["4bit", "8bit"])
-def test_a_quantized_base(base, load, device, on_device, tmp_path, method, quantization):
-    config = transformers.BitsAndBytesConfig(**QUANTIZATIONS[quantization], bnb_4bit_compute_dtype=torch.bfloat16)
-    quantized = functools.partial(load, dtype=torch.bfloat16, quantization_config=config)
-    model = adapted(quantized(), method)
-    assert_adapter_learns(plain_trainer(model, tmp_path, bf16=True, learning_rate=1e-3, **on_device))
-    reloaded = peft.PeftModel.from_pretrained(quantized(), save(model, tmp_path / "adapter"))
-    actual = logits(reloaded, IDS.to(device)).cpu()
-    assert_near(actual, logits(model.eval(), IDS.to(device)).cpu(), 0.1)
-    errors = [(actual - expected).norm() for expected in (oracle(base, model)[0], logits(base))]
-    assert errors[0] < errors[1]  # quantizing loses too much for a tighter bound
-
-
-@each_config
-def test_compiled_decoding_with_a_static_cache(load, device, method):
-    """On a GPU, this records CUDA graphs and replays them, also after the adapter has changed."""
+@pytest.mark.parametrize("way", ["torch.compile", "flex_attention"])
+def test_compiled_kernels_give_the_same_gradients(load, device, method, way):
     torch.compiler.reset()
-    model, ids = adapted(load(), method), IDS.to(device)
-    settings = transformers.CompileConfig(fullgraph=True, **({} if device.type == "cuda" else {"backend": "eager"}))
-    settings._compile_all_devices = True
-    if device.type == "cpu":
-        settings.mode = None
-    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    for _ in range(2):
-        result = generate(
-            pretend_trained(model), ids, cache_implementation="static", compile_config=settings, **options
-        )
-        expected = logits(model, result.sequences[:, :-1])[:, -5:]
-        assert_near(torch.stack(result.logits, 1), expected, TOLERANCES[torch.float32])
-    assert hasattr(model.get_base_model(), "_compiled_call")
+    model, inputs = adapted(load(), method).train(), {"input_ids": IDS.to(device), "labels": IDS.to(device)}
+    expected = gradients(model, **inputs)
+    if way == "flex_attention":
+        model.set_attn_implementation(way)
+    else:
+        model.compile(fullgraph=True)
+    assert_near(gradients(model, **inputs), expected, 3 * TOLERANCES[torch.float32])
 
 
 @each_config
@@ -195,19 +119,6 @@ def test_an_offloaded_base(base, load, device, tmp_path, method, place):
     )
     for each in (model, loaded):
         assert_near(logits(each, IDS.to(device)).cpu(), expected, TOLERANCES[torch.float32])
-
-
-@each_config
-def test_activation_offloading(load, on_device, tmp_path, method):
-    if on_device["use_cpu"]:
-        pytest.skip("TRL's activation offloading needs a GPU")
-    ends = []
-    for is_on in (False, True):
-        torch.manual_seed(0)
-        model = adapted(load(), method)
-        sft_trainer(model, tmp_path, activation_offloading=is_on, learning_rate=1e-4, **on_device).train()
-        ends.append(logits(model.eval(), IDS.to(model.device)))
-    assert_near(*ends, TOLERANCES[torch.float32])
 
 
 @contextlib.contextmanager

@@ -53,11 +53,11 @@ def _taking_step_sizes(model: Any, checkpoint: str | None) -> Iterator[None]:
     """The optimizer's state is in units of the step sizes, so they come from the checkpoint, as the rate does."""
     with ExitStack() as if_refused:
         for adapter, config, folder in _adapters_with_step_sizes(model, checkpoint):
-            if_refused.callback(take_step_sizes, adapter, dict(vars(config)))
+            if_refused.callback(take_step_sizes, adapter, config, dict(vars(config)))
             if (folder / FILE_NAME).is_file():
-                take_step_sizes(adapter, vars(PeftConfig.from_pretrained(str(folder))))
+                take_step_sizes(adapter, config, vars(PeftConfig.from_pretrained(str(folder))))
             elif not any(Path(str(checkpoint)).rglob(FILE_NAME)):  # as earlier releases left a sharded state dict
-                take_step_sizes(adapter, config.implied_if_not_saved)
+                take_step_sizes(adapter, config, config.implied_if_not_saved)
         yield
         if_refused.pop_all()
 

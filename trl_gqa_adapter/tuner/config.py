@@ -1,7 +1,7 @@
 """The configs. Each of ours says which parts it adds, so other code needs to tell only ours from PEFT's plain one."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeGuard
 
@@ -12,7 +12,7 @@ from trl_gqa_adapter.models.decoder import Decoder
 from trl_gqa_adapter.models.sites import sites_of
 from trl_gqa_adapter.patch_state import require_patches
 from trl_gqa_adapter.tuner.part import PartPlan
-from trl_gqa_adapter.tuner.prompt import GATE, PROMPT, PromptPlan, PromptSteps
+from trl_gqa_adapter.tuner.prompt import GATE, PROMPT, PromptPlan
 from trl_gqa_adapter.tuner.scale import DOWN, SCALE, UP, ScalePlan
 
 if TYPE_CHECKING:
@@ -126,8 +126,10 @@ class LlamaAdapterConfig(OwnConfig):
     def plan_parts(self, decoder: Decoder) -> list[PartPlan]:
         if self.adapter_layers is None:
             self.adapter_layers = sum(index >= SPARED_LOWEST_LAYERS for index in decoder.attentions) or 1
-        steps = PromptSteps(self.prompt_std, self.prompt_scale, self.gate_scale)
-        return plan_prompts(self, decoder, self.gate == "per_head", steps)
+        start: dict[str, Any] = {"has_gate_per_head": self.gate == "per_head", "std": self.prompt_std}
+        return [
+            replace(plan, **start, steps=self.step_sizes(decoder, plan.index)) for plan in plan_prompts(self, decoder)
+        ]
 
     def step_sizes(self, decoder: Decoder, index: int) -> dict[str, float]:
         return {PROMPT: self.prompt_scale, GATE: self.gate_scale}
@@ -202,9 +204,7 @@ def is_prompt_config(config: object) -> TypeGuard[AdaptionPromptConfig]:
     return isinstance(config, AdaptionPromptConfig)
 
 
-def plan_prompts(
-    config: AdaptionPromptConfig, decoder: Decoder, has_gate_per_head: bool = False, steps: PromptSteps | None = None
-) -> list[PartPlan]:
+def plan_prompts(config: AdaptionPromptConfig, decoder: Decoder) -> list[PromptPlan]:
     context = getattr(decoder.config, "max_position_embeddings", None) or FALLBACK_CONTEXT_LENGTH
     depth = len(decoder.attentions)
     config.adapter_layers = _count(
@@ -212,7 +212,7 @@ def plan_prompts(
     )
     config.adapter_len = _count("adapter_len", config.adapter_len, 1, context, " (the model's context length)")
     return [
-        PromptPlan(decoder, index, attention, decoder.attention_name, config.adapter_len, has_gate_per_head, steps)
+        PromptPlan(decoder, index, attention, decoder.attention_name, config.adapter_len)
         for index, attention in list(decoder.attentions.items())[-config.adapter_layers :]
     ]
 

@@ -140,3 +140,8 @@ class PartPlan(ABC):
         dtype = torch.promote_types(compute_dtype(self.decoder.owner), torch.float32)
         device = execution_device(self.host)
         return {name: torch.zeros(shape, dtype=dtype, device=device) for name, shape in self.shapes().items()}
+
+
+def normal_draw(like: Tensor) -> Tensor:
+    """Drawn on the CPU, as LoRA's is, so that a seed gives one adapter wherever the base lies."""
+    return torch.randn(like.shape, dtype=like.dtype, device="cpu").to(like.device)

@@ -43,7 +43,7 @@ def make_plan(model: nn.Module, config: AdaptionPromptConfig) -> Plan:
         config.check_fields()
         parts = config.plan_parts(decoder)
     else:
-        parts = plan_prompts(config, decoder)
+        parts = [*plan_prompts(config, decoder)]
     if config.target_modules not in (None, decoder.attention_name):
         raise AdapterError(
             f"target_modules names the attention module, which is {decoder.attention_name!r} in this model, not "

@@ -1,15 +1,14 @@
 """The part that makes LLaMA-Adapter: a prompt and its gate in one attention layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn
 
-import torch
 from torch.utils.hooks import RemovableHandle
 
 from trl_gqa_adapter.attention import seams
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.base_weights import input_unit
-from trl_gqa_adapter.tuner.part import Part, PartPlan
+from trl_gqa_adapter.tuner.part import Part, PartPlan, normal_draw
 from trl_gqa_adapter.tuner.prompt_start import with_strong_keys
 
 PROMPT, GATE = "adaption_prompt", "adaption_gate"
@@ -24,20 +23,12 @@ class GatedPrompt(Part):
     linear_in = (GATE,)
 
 
-@dataclass(frozen=True)
-class PromptSteps:
-    """How a prompt starts and moves, as `LlamaAdapterConfig` describes."""
-
-    prompt_std: float
-    prompt_scale: float
-    gate_scale: float
-
-
 @dataclass
 class PromptPlan(PartPlan):
     length: int
     has_gate_per_head: bool = False
-    steps: PromptSteps | None = None  # without them, the prompt starts and moves as stock PEFT's
+    std: float | None = None  # as `LlamaAdapterConfig.prompt_std`. Without one, the prompt starts as stock PEFT's.
+    steps: dict[str, float] = field(default_factory=lambda: {PROMPT: 1.0, GATE: 1.0})
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         text = self.decoder.config
@@ -46,13 +37,12 @@ class PromptPlan(PartPlan):
 
     def build(self, will_be_overwritten: bool) -> GatedPrompt:
         values = self.zeros()
-        draw = torch.randn_like(values[PROMPT])
-        if self.steps is None:
-            return GatedPrompt({**values, PROMPT: draw}, {PROMPT: 1.0, GATE: 1.0})
+        draw = normal_draw(values[PROMPT])
+        if self.std is None:
+            return GatedPrompt({**values, PROMPT: draw}, self.steps)
         unit = self.earlier_unit() or input_unit(self.decoder.layers[self.index])
-        start = (draw if will_be_overwritten else with_strong_keys(draw, self.host)) * (unit * self.steps.prompt_std)
-        steps = {PROMPT: self.steps.prompt_scale, GATE: self.steps.gate_scale}
-        return GatedPrompt({**values, PROMPT: start}, steps, {PROMPT: unit})
+        start = (draw if will_be_overwritten else with_strong_keys(draw, self.host)) * (unit * self.std)
+        return GatedPrompt({**values, PROMPT: start}, self.steps, {PROMPT: unit})
 
     def prepare_fold(self, part: Part) -> NoReturn:
         raise AdapterError(CANNOT_MERGE)

@@ -16,7 +16,7 @@ from trl_gqa_adapter.models.base_weights import weight_unit
 from trl_gqa_adapter.models.norms import measured_offset
 from trl_gqa_adapter.models.sites import Site
 from trl_gqa_adapter.tuner import mixed_batch
-from trl_gqa_adapter.tuner.part import Part, PartPlan
+from trl_gqa_adapter.tuner.part import Part, PartPlan, normal_draw
 from trl_gqa_adapter.tuner.scale_maths import scaled
 
 SCALE, DOWN, UP = "adaption_scale", "adaption_down", "adaption_up"
@@ -42,7 +42,7 @@ class ScalePlan(PartPlan):
         if DOWN not in values:
             return OutputScale(values, self.steps)
         unit = self.earlier_unit() or weight_unit(self.host, self.decoder.config)
-        return OutputScale({**values, DOWN: torch.randn_like(values[DOWN])}, self.steps, {UP: unit})
+        return OutputScale({**values, DOWN: normal_draw(values[DOWN])}, self.steps, {UP: unit})
 
     def attach(self, handles: list[RemovableHandle]) -> None:
         # First, so that anyone else's hook sees the output that the model goes on with.
