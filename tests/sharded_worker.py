@@ -30,6 +30,7 @@ METHODS = {
     "llama_adapter": lambda: LlamaAdapterConfig("CAUSAL_LM", adapter_layers=2, modules_to_save=["model.norm"]),
     "v2": v2_config,
 }
+STACKS = {"stack": "default", "named_stack": "upper"}  # the name of the adapter on top, which decides its folder
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Setup:
     is_4bit: bool = False
     options: dict = field(default_factory=dict)  # for SFTConfig
     copies_modules: bool = True
+    needs_gpu: bool = False
 
 
 SHARDED = {"fsdp_state_dict_type": "SHARDED_STATE_DICT"}
@@ -46,15 +48,23 @@ SETUPS = {
     "fsdp1": Setup("fsdp1"),
     "fsdp1_flat": Setup("fsdp1", {"fsdp_use_orig_params": False}, options={"gradient_checkpointing": True}),
     "fsdp1_sharded": Setup("fsdp1", SHARDED),
+    "fsdp1_checkpointed": Setup("fsdp1", {"fsdp_activation_checkpointing": True}, needs_gpu=True),
+    "fsdp1_offloaded": Setup("fsdp1", {"fsdp_offload_params": True}, needs_gpu=True),
     "fsdp1_4bit": Setup("fsdp1", {"fsdp_use_orig_params": False}, is_4bit=True),
     "fsdp2": Setup("fsdp2", options={"gradient_checkpointing": True}),
     "fsdp2_checkpointed": Setup("fsdp2", {"fsdp_activation_checkpointing": True}),
     "fsdp2_sharded": Setup("fsdp2", SHARDED),
+    "fsdp2_offloaded": Setup("fsdp2", {"fsdp_offload_params": True}, needs_gpu=True),
     # transformers cannot resume such a run, and PEFT cannot copy a module that is sharded already.
     "at_load": Setup(None, options={"save_only_model": True}, copies_modules=False),
     "zero2": Setup("zero2"),
     "zero3": Setup("zero3", options={"gradient_checkpointing": True}),
 }
+
+
+def is_on_gpu():
+    """The test hides the GPUs from the ranks unless it runs with --device cuda. Its own run is on the CPU."""
+    return "RANK" in os.environ and torch.cuda.is_available()
 
 
 def save_base(folder):
@@ -67,6 +77,7 @@ def save_base(folder):
 
 def load_base(folder, is_4bit=False, **options):
     if is_4bit:
+        options["device_map"] = {"": PartialState().device if is_on_gpu() else "cpu"}
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
@@ -84,6 +95,7 @@ def arguments(folder, rows_per_rank, **options):
     """Each step takes the same rows in all, and the best checkpoint is the earlier one."""
     options = {
         "bf16": True,
+        "use_cpu": not is_on_gpu(),
         "gradient_checkpointing": False,
         "per_device_train_batch_size": rows_per_rank,
         "adam_epsilon": 1e-2,  # or a rounding error in a gradient near zero would change a whole step
@@ -134,7 +146,7 @@ def rank_logits(trainer):
     """They depend on every shard and on this rank's own step sizes."""
     model, was_training = trainer.model_wrapped, trainer.model_wrapped.training
     model.eval()
-    found = model(input_ids=IDS, use_cache=False).logits.float()
+    found = model(input_ids=IDS.to(trainer.args.device), use_cache=False).logits.float().cpu()
     model.train(was_training)
     for module in model.modules():
         if isinstance(module, torch.distributed.fsdp.FSDPModule):
@@ -205,8 +217,23 @@ def fsdp1_on_a_cpu():
 
 @contextlib.contextmanager
 def launched(setup, scratch):
-    """accelerate shards only where it sees GPUs, so this gives two CPU ranks the state that two GPUs would have."""
     AcceleratorState._reset_state(True)
+    with (launched_on_gpus if is_on_gpu() else launched_on_cpus)(setup, scratch) as options:
+        yield options
+    transformers.integrations.deepspeed.unset_hf_deepspeed_config()
+
+
+@contextlib.contextmanager
+def launched_on_gpus(setup, scratch):
+    """The ranks share one. NCCL allows that between hosts, so each rank passes for a host on loopback."""
+    os.environ |= {"NCCL_HOSTID": os.environ["RANK"], "NCCL_SOCKET_IFNAME": "lo", "LOCAL_RANK": "0"}
+    with mock.patch.dict(os.environ, launch_environment(setup, scratch) if setup.file else {}):
+        yield {}
+
+
+@contextlib.contextmanager
+def launched_on_cpus(setup, scratch):
+    """accelerate shards only where it sees GPUs, so this gives two CPU ranks the state that two GPUs would have."""
     PartialState(cpu=True)
     if setup.file is None:
         yield {}
@@ -219,7 +246,6 @@ def launched(setup, scratch):
         fsdp1_on_a_cpu() if setup.file == "fsdp1" else contextlib.nullcontext(),
     ):
         yield {"accelerator_config": {"use_configured_state": True}}
-    transformers.integrations.deepspeed.unset_hf_deepspeed_config()
 
 
 def run(setup, method, base_folder, folder, checkpoint=None):
@@ -251,13 +277,13 @@ def run(setup, method, base_folder, folder, checkpoint=None):
         }
 
 
-def refusal_of_stack(setup, lower, folder, checkpoint=None):
+def refusal_of_stack(setup, name, lower, folder, checkpoint):
     """Train LoRA over this saved adapter. Returns the error's text, if there is one."""
     with launched(setup, lower.with_name(f"accelerate{os.environ['RANK']}.yaml")) as options:
         args = arguments(folder, 2, **options, **setup.options)
         below = peft.PeftModel.from_pretrained(load_base(lower.with_name("base")), str(lower))
         try:
-            sft_trainer(peft.get_peft_model(below, lora_config()), args).train(checkpoint)
+            sft_trainer(peft.get_peft_model(below, lora_config(), name), args).train(checkpoint)
         except AdapterError as error:
             return str(error)
     return None
@@ -273,9 +299,12 @@ if __name__ == "__main__":
         faulthandler.dump_traceback_later(600 if name.startswith("zero") else 120, exit=True)
         folder = root / name / method
         setup, base, checkpoint = SETUPS[name], root / "base", str(folder / "first/checkpoint-2")
-        if method == "stack":
+        if method in STACKS:
             runs = {"first": ("lower", None), "resumed": ("lower", checkpoint), "over_another": ("other", checkpoint)}
-            seen = {key: refusal_of_stack(setup, root / lower, folder / key, at) for key, (lower, at) in runs.items()}
+            seen = {
+                key: refusal_of_stack(setup, STACKS[method], root / lower, folder / key, at)
+                for key, (lower, at) in runs.items()
+            }
         else:
             seen = {"first": run(setup, method, base, folder / "first")}
             if setup.file:

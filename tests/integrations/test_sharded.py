@@ -7,9 +7,9 @@ import peft
 import pytest
 import torch
 from accelerate.state import AcceleratorState
-from sharded_worker import METHODS, SETUPS, arguments, build_trainer, load_base, save_base
-from tiny import assert_far, assert_near, logits, needs, save, since, trained_adapter
-from training import ROOT, assert_same, torchrun
+from sharded_worker import METHODS, SETUPS, STACKS, arguments, build_trainer, load_base, save_base
+from tiny import assert_far, assert_near, logits, needs, needs_gpu, save, since, trained_adapter
+from training import ROOT, assert_same, torchrun, visible_gpu
 
 pytestmark = needs("4.57", "TRL's accelerate configs")
 
@@ -39,6 +39,7 @@ LORA_IS_NOT_LOADED = [name for name in SETUPS if "fsdp1" in name] if since("5.0"
 def cases(*setups, methods=METHODS):
     def case(setup, method):
         marks = [pytest.mark.skipif(bool(why_not(setup)), reason=why_not(setup))]
+        marks += [needs_gpu] * SETUPS[setup].needs_gpu
         if method == "lora" and setup in LORA_IS_NOT_LOADED:
             marks.append(pytest.mark.xfail(reason="a LoRA's checkpoint is not loaded, without us either", strict=True))
         return pytest.param(setup, method, marks=marks + [pytest.mark.every_pair] * (EVERYDAY.get(setup) != method))
@@ -57,7 +58,10 @@ def root(request, tmp_path_factory):
     chosen = [item.callspec.params for item in request.session.items if item.module is request.module]
     pairs = {(each["setup"], each["method"]) for each in chosen if not why_not(each["setup"])}
     pairs |= {(setup, "lora") for setup, _ in pairs if setup == "zero3"}
-    torchrun(ROOT / "tests/sharded_worker.py", folder, *map(":".join, sorted(pairs)), timeout=None)  # it has its own
+    device = request.config.getoption("device")
+    pairs = [f"{setup}:{method}" for setup, method in sorted(pairs) if device == "cuda" or not SETUPS[setup].needs_gpu]
+    # The worker has a time limit of its own.
+    torchrun(ROOT / "tests/sharded_worker.py", folder, *pairs, environment=visible_gpu(device), timeout=None)
     return folder
 
 
@@ -126,7 +130,7 @@ def test_a_resumed_run_saves_the_step_sizes_that_it_took(root, setup, method):
     assert resumed.read_text() == first.read_text()
 
 
-@cases("zero2", "zero3", "fsdp2", methods=["stack"])
+@cases("zero2", "zero3", "fsdp2", "fsdp1_sharded", "fsdp2_sharded", methods=STACKS)
 def test_a_stack_resumes_only_over_its_own_lower_adapter(root, setup, method):
     for refusals in ranks(root, setup, method):
         assert refusals["first"] is None and refusals["resumed"] is None

@@ -12,7 +12,7 @@ from trl_gqa_adapter.storage.config_file import involves_prompts, recording_belo
 from trl_gqa_adapter.tuner.config import is_prompt_config
 from trl_gqa_adapter.tuner.peft_tuner import AdaptionPromptTuner, check_has_no_prompts, tuner_of
 from trl_gqa_adapter.tuner.plan import make_plan
-from trl_gqa_adapter.tuner.record import record_of, records_in
+from trl_gqa_adapter.tuner.record import Record, record_of, records_in
 from trl_gqa_adapter.tuner.scale import check_can_share_projections
 from trl_gqa_adapter.tuner.stacking import adapters_below, check_training_can_be_saved, covering
 from trl_gqa_adapter.tuner.stock import check_fits_stock, runs_on_stock_peft
@@ -129,9 +129,17 @@ def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwar
     if tuner is not None:
         tuner.own_record()
     check_training_can_be_saved(model, saves_prompts_alone=tuner is not None)
+    with recording_adapters_below(model, record):
+        return original(model, *args, **kwargs)
+
+
+@contextmanager
+def recording_adapters_below(model: Any, record: Record) -> Iterator[None]:
+    """Inside the block, a config of this model is saved with the adapters that it is stacked on."""
+    tuner = tuner_of(model)
     with ExitStack() as stamps:
         if tuner is not None or record.manager == "nobody":  # otherwise the prompts are above this PeftModel
             for config in model.peft_config.values():
                 below = adapters_below(model if tuner is None else tuner.model, config)
                 stamps.enter_context(recording_below(config, below))
-        return original(model, *args, **kwargs)
+        yield

@@ -5,12 +5,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from peft import PeftConfig, set_peft_model_state_dict
+from peft import PeftConfig, PeftModel, set_peft_model_state_dict
 
 from trl_gqa_adapter.compat import named_arguments, uncompiled
 from trl_gqa_adapter.integrations.peft_config import FILE_NAME
 from trl_gqa_adapter.integrations.peft_loading import check_stacked_folder
+from trl_gqa_adapter.integrations.peft_model import recording_adapters_below
 from trl_gqa_adapter.models.decoder import unwrapped
+from trl_gqa_adapter.storage.config_file import recorded_below
 from trl_gqa_adapter.storage.tensor_file import has_tensor_file, read_tensors
 from trl_gqa_adapter.tuner.config import OwnConfig
 from trl_gqa_adapter.tuner.peft_tuner import tuner_of
@@ -19,13 +21,18 @@ from trl_gqa_adapter.tuner.step_sizes import take_step_sizes
 
 
 def save_optimizer(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
-    """With FSDP's sharded state dict Trainer saves no config, which is where the step sizes are recorded."""
+    """With FSDP's sharded state dict Trainer saves no config, which records the step sizes and the adapters below."""
     original(trainer, *args, **kwargs)
-    if trainer.is_fsdp_enabled and trainer.args.should_save:
-        checkpoint = named_arguments(["output_dir"], args, kwargs)["output_dir"]
-        for _, config, folder in _adapters_with_step_sizes(trainer.model, checkpoint):
-            if not has_tensor_file(folder):
-                config.save_pretrained(str(folder))
+    if not trainer.is_fsdp_enabled or not trainer.args.should_save:
+        return
+    model: Any = unwrapped(uncompiled(trainer.model))
+    checkpoint = named_arguments(["output_dir"], args, kwargs)["output_dir"]
+    if (record := record_of(model)) is not None and (folders := _config_folders(model, record, checkpoint)):
+        with recording_adapters_below(model, record):
+            for name, folder in folders.items():
+                config = model.peft_config[name]
+                if (isinstance(config, OwnConfig) or recorded_below(config)) and not has_tensor_file(folder):
+                    config.save_pretrained(str(folder))
 
 
 def load_checkpoint(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -38,7 +45,7 @@ def load_checkpoint(original: Callable[..., None], trainer: Any, *args: Any, **k
 def load_deepspeed_checkpoint(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     named = named_arguments(["deepspeed_engine", "checkpoint_path"], args, kwargs)
     model, checkpoint = uncompiled(named["deepspeed_engine"].module), named["checkpoint_path"]
-    check_stacked_folder(model, checkpoint, {})
+    _check_adapters_below(model, checkpoint)
     with _taking_step_sizes(model, checkpoint):
         original(*args, **kwargs)
 
@@ -69,12 +76,26 @@ def _adapters_with_step_sizes(model: Any, checkpoint: str | None) -> Iterator[tu
                 yield adapter, config, folder
 
 
-def _adapter_folders(model: Any, record: Record, checkpoint: str) -> dict[str, Path]:
-    if tuner_of(model) is not None:
-        return {name: Path(checkpoint, "" if name == "default" else name) for name in record.adapters}
+def _config_folders(model: Any, record: Record, checkpoint: str) -> dict[str, Path]:
+    """Where a checkpoint has each adapter of the top stage, whatever its method."""
+    if isinstance(model, PeftModel):
+        return {name: Path(checkpoint, "" if name == "default" else name) for name in model.peft_config}
     if record.manager == "transformers" and getattr(model, "_hf_peft_config_loaded", False):
         return dict.fromkeys(record.active[:1], Path(checkpoint))  # it saves its active adapter alone
     return {}
+
+
+def _adapter_folders(model: Any, record: Record, checkpoint: str) -> dict[str, Path]:
+    """Those of them that are ours."""
+    is_under_another = isinstance(model, PeftModel) and tuner_of(model) is None
+    return {} if is_under_another else _config_folders(model, record, checkpoint)
+
+
+def _check_adapters_below(model: Any, checkpoint: str) -> None:
+    """For FSDP and DeepSpeed, which load a checkpoint without reading its configs."""
+    record = record_of(model)
+    for folder in {Path(checkpoint), *(_config_folders(model, record, checkpoint).values() if record else ())}:
+        check_stacked_folder(model, folder, {})
 
 
 def _load_every_adapter(trainer: Any, checkpoint: str | None) -> bool:
@@ -84,7 +105,7 @@ def _load_every_adapter(trainer: Any, checkpoint: str | None) -> bool:
     if record is None or checkpoint is None or trainer.is_deepspeed_enabled:  # see `load_deepspeed_checkpoint`
         return False
     if trainer.is_fsdp_enabled:
-        check_stacked_folder(unwrapped(model), checkpoint, {})
+        _check_adapters_below(unwrapped(model), checkpoint)
         return False
     folders = _adapter_folders(model, record, checkpoint)
     saved = {name: folder for name, folder in folders.items() if has_tensor_file(folder)}
