@@ -80,15 +80,21 @@ class EmbeddingNoise:
         self._met_unknown: dict[torch.device, Tensor] = {}
         self._pass = Pass()
         self.reseed(0, 0, 0)
-        self._tables = input_tables(model)
-        self._decoders = decoders(model)
+        tables, of_targets = input_tables(model), decoders(model)
         self._handles = []
         # PEFT and TRL call `.forward` on outer models, which skips hooks, so every level reports the batch it sees.
+        # A hook is told its module's role, since under DataParallel it is called with a replica.
         for module in model.modules():
-            if module in self._tables:
-                enter, leave = Hook(self, self._enter_table), Hook(self, self._leave_table)
-            elif module is model or module in self._decoders or isinstance(module, PreTrainedModel):
-                enter, leave = Hook(self, self._enter_model), Hook(self, self._leave_model)
+            if module in tables:
+                enter, leave = (
+                    Hook(self, self._enter_table),
+                    Hook(self, partial(self._leave_table, module is tables[0])),
+                )
+            elif module is model or module in of_targets or isinstance(module, PreTrainedModel):
+                enter, leave = (
+                    Hook(self, partial(self._enter_model, module in of_targets)),
+                    Hook(self, self._leave_model),
+                )
             else:
                 continue
             self._handles.append(module.register_forward_pre_hook(enter, with_kwargs=True))
@@ -116,14 +122,14 @@ class EmbeddingNoise:
             self._has_warned = True
             warnings.warn(UNKNOWN_LENGTHS, stacklevel=2)
 
-    def _enter_model(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _enter_model(self, is_decoder: bool, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         inputs = named_arguments(parameter_names(module.forward) if args else (), args, kwargs)
         if args and "input_ids" not in inputs and are_ids(args[0]):  # under another name, or a hidden signature
             inputs["input_ids"] = args[0]
         if not self._pass.calls:
             self._pass.began_with_gradients = torch.is_grad_enabled()
         config = getattr(module, "config", None)
-        is_decoder = module in self._decoders or any(call.is_decoder for call in self._pass.calls)
+        is_decoder = is_decoder or any(call.is_decoder for call in self._pass.calls)
         self._pass.calls.append(ModelCall(inputs, config, is_decoder))
 
     def _leave_model(self, module: nn.Module, args: tuple[Any, ...], output: object) -> None:
@@ -135,11 +141,11 @@ class EmbeddingNoise:
     def _enter_table(self, table: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self._pass.tables.append(next(iter((*args, *kwargs.values())), None))
 
-    def _leave_table(self, table: nn.Module, args: tuple[Any, ...], embeddings: object) -> Tensor | None:
+    def _leave_table(self, is_main: bool, table: nn.Module, args: tuple[Any, ...], embeddings: object) -> Tensor | None:
         ids = self._pass.tables.pop() if self._pass.tables else None
         if self._pass.tables or not isinstance(embeddings, Tensor) or not isinstance(ids, Tensor):
             return None
-        if not are_ids(ids) and table is not self._tables[0]:  # the patches of a vision tower inside a text model
+        if not are_ids(ids) and not is_main:  # the patches of a vision tower inside a text model
             return None
         self.saw_embeddings = True
         if not (self.alpha and table.training and embeddings.numel() and self.is_running()):
