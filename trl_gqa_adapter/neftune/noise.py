@@ -82,23 +82,19 @@ class EmbeddingNoise:
         self.reseed(0, 0, 0)
         tables, of_targets = input_tables(model), decoders(model)
         self._handles = []
+        enter: Callable[..., Any]
+        leave: Callable[..., Any]
         # PEFT and TRL call `.forward` on outer models, which skips hooks, so every level reports the batch it sees.
         # A hook is told its module's role, since under DataParallel it is called with a replica.
         for module in model.modules():
             if module in tables:
-                enter, leave = (
-                    Hook(self, self._enter_table),
-                    Hook(self, partial(self._leave_table, module is tables[0])),
-                )
+                enter, leave = self._enter_table, partial(self._leave_table, module is tables[0])
             elif module is model or module in of_targets or isinstance(module, PreTrainedModel):
-                enter, leave = (
-                    Hook(self, partial(self._enter_model, module in of_targets)),
-                    Hook(self, self._leave_model),
-                )
+                enter, leave = partial(self._enter_model, module in of_targets), self._leave_model
             else:
                 continue
-            self._handles.append(module.register_forward_pre_hook(enter, with_kwargs=True))
-            self._handles.append(module.register_forward_hook(leave, always_call=True))
+            self._handles.append(module.register_forward_pre_hook(Hook(self, enter), with_kwargs=True))
+            self._handles.append(module.register_forward_hook(Hook(self, leave), always_call=True))
 
     def remove(self) -> None:
         self.is_running = lambda: False  # compiled code may go on calling a removed hook
