@@ -63,6 +63,8 @@ def test_a_new_adapter_starts_as_it_does_on_the_cpu(base, load, device, method):
     there, here = seeded(load()), seeded(copy.deepcopy(base))
     assert_near(logits(there, IDS.to(device)).cpu(), logits(base), TOLERANCES[torch.float32])
     assert all(value.device.type == device.type for value in (*there.parameters(), *there.buffers()))
+    for (_, ours), (_, theirs) in zip(there.named_buffers(), here.named_buffers(), strict=True):
+        assert_near(ours.cpu(), theirs)
     torch.testing.assert_close(there.cpu().state_dict(), here.state_dict(), rtol=1e-3, atol=1e-4)
 
 
