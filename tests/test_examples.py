@@ -117,12 +117,15 @@ def test_sft_on_the_real_model(tmp_path):
     assert after < 0.7 * before
 
 
+def readme_blocks():
+    return re.findall(r"```(\w+)\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+
+
 @pytest.mark.real_model
 def test_the_readme_as_written(tmp_path):
     """All but its first block, which installs the package and starts these tests."""
     shutil.copytree(EXAMPLES, tmp_path / "examples")
-    blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
-    for kind, code in blocks[1:]:
+    for kind, code in readme_blocks()[1:]:
         program, *arguments = shlex.split(code) if kind == "sh" else (None, "-c", code)
         script = [] if program is None else [Path(sys.executable).with_name(program)]
         output = python(*script, *arguments, cwd=tmp_path).stdout
@@ -179,3 +182,19 @@ def test_lora_recipe_refuses_bad_flags(run, inputs, tmp_path, capsys, flags):
     with pytest.raises(SystemExit):
         run("llama_neftune_lora.py", *lora_flags(inputs, tmp_path), *flags)
     assert flags[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.real_model
+def test_the_readmes_path_from_a_base_model_stops_at_the_end_of_a_turn(tmp_path):
+    """The base ends a text with <|endoftext|>, and this template ends a turn with <|im_end|>."""
+    shutil.copytree(EXAMPLES, tmp_path / "examples")
+    turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ '<|im_end|>' if m.role != 'user' }}\n{% endfor %}"
+    (tmp_path / "chat.jinja").write_text(turns + "{{ 'assistant:' if add_generation_prompt }}", encoding="utf-8")
+    *_, train, export, ask = (code for _, code in readme_blocks())
+    options = 'chat_template_path="chat.jinja", learning_rate=3e-3, num_train_epochs=4'
+    train = train.replace("-Instruct", "").replace("learning_rate=1e-3, num_train_epochs=2", options)
+    python("-c", train, cwd=tmp_path)
+    python("-m", "trl_gqa_adapter", *shlex.split(export)[1:], cwd=tmp_path)
+    output = python("-c", ask.replace("max_new_tokens=24", "max_new_tokens=200"), cwd=tmp_path).stdout
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "outputs/chat-model").eos_token_id == [0, 2]
+    assert output.strip().startswith("Answer: ") and len(output.split()) < 40 and "user" not in output

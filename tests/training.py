@@ -68,13 +68,13 @@ def sft_trainer(model, folder, peft_config=None, callbacks=(), packing=False, **
     return trl.SFTTrainer(model, args, peft_config=peft_config, **common)
 
 
-def trl_trainer(method, model, columns, folder, peft_config=None, **options):
+def trl_trainer(method, model, columns, folder, peft_config=None, tokenizer=None, **options):
     extras = {"reward_funcs": lambda completions, **_: [float(sum(map(ord, text)) % 7) for text in completions]}
     return getattr(trl, f"{method}Trainer")(
         model,
         args=getattr(trl, f"{method}Config")(str(folder), **{**SHORT, **options}),
         train_dataset=datasets.Dataset.from_dict(columns),
-        processing_class=word_tokenizer(),
+        processing_class=tokenizer or word_tokenizer(),
         peft_config=peft_config,
         callbacks=[NEFTuneCallback(0 if method == "DPO" else 5)],
         **(extras if method == "GRPO" else {}),

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -38,16 +39,6 @@ from trl_gqa_adapter.exporting import weight_files
 
 pytestmark = [needs("4.57", "export"), pytest.mark.filterwarnings("ignore:Neither the adapter nor its base")]
 load = AutoModelForCausalLM.from_pretrained
-
-
-@pytest.fixture
-def base(base_folder):
-    return load(base_folder)
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "deep/out"
 
 
 @pytest.fixture
@@ -91,7 +82,9 @@ def test_the_export_gives_the_trained_logits(config, tied, tmp_path, monkeypatch
     assert len(list((tmp_path / "saved").glob("folded-*"))) == 4
 
 
-@pytest.mark.parametrize("model_type", ["gemma3", "gpt_oss", "mixtral", "olmo2", "phi3", "qwen2_moe", "qwen3_next"])
+@pytest.mark.parametrize(
+    "model_type", ["apertus", "gemma3", "gpt_oss", "mixtral", "olmo2", "phi3", "qwen2_moe", "qwen3_next"]
+)
 def test_types_whose_files_differ_from_their_modules(model_type, tmp_path, monkeypatch):
     monkeypatch.setattr(weight_files, "SMALLEST_SHARD", 1)
     base = family_model(model_type)
@@ -104,7 +97,7 @@ def test_without_prompts_it_is_a_plain_model(base, base_folder, out):
     export(model, out)
     expected = logits(model)
     unpatch()
-    assert sorted(os.listdir(out)) == sorted(os.listdir(base_folder))
+    assert sorted(os.listdir(out)) == sorted([*os.listdir(base_folder), "README.md"])
     assert json.loads((out / "config.json").read_text()) == json.loads(Path(base_folder, "config.json").read_text())
     assert_near(logits(load(out)), expected)
 
@@ -281,7 +274,9 @@ def test_memory_stays_near_the_weights_size(base, tmp_path):
     size = (tmp_path / "base/model.safetensors").stat().st_size
     folders = [save(peft.get_peft_model(each, v2_config()), tmp_path / str(id(each))) for each in (base, large)]
     result = python("-c", MEASURE, *folders)
-    assert int(result.stdout) < 1.3 * size and "Exporting: 100%" in result.stderr
+    assert int(result.stdout) < 1.3 * size
+    bars = [line for line in re.split("[\r\n]", result.stderr) if "%|" in line]
+    assert all(line.startswith("Exporting") for line in bars) and f"{size / 1e6:.0f}M/{size / 1e6:.0f}M" in bars[-1]
 
 
 @pytest.mark.parametrize("folder", sorted((ROOT / "tests/fixtures").glob("export*")), ids=lambda folder: folder.name)

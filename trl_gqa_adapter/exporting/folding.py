@@ -1,8 +1,7 @@
-"""A model's tensors with its running adapters folded in, a few modules at a time. The model is never written to."""
+"""A model's tensors with its running adapters folded in, one layer at a time. The model is never written to."""
 
-import copy
 from collections.abc import Iterator
-from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,111 +9,114 @@ from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
-from trl_gqa_adapter.attention import seams
-from trl_gqa_adapter.attention.prompt_states import PromptStates, input_names, prompts_of
-from trl_gqa_adapter.compat import named_arguments, uncompiled
+from trl_gqa_adapter.compat import uncompiled
 from trl_gqa_adapter.errors import AdapterError
-from trl_gqa_adapter.models.base_weights import execution_device
-from trl_gqa_adapter.models.decoder import Decoder, base_of, in_eval_mode, unwrapped
+from trl_gqa_adapter.models.decoder import base_of, unwrapped
 from trl_gqa_adapter.tuner import extra_modules
-from trl_gqa_adapter.tuner.layer import AdaptionLayer
-from trl_gqa_adapter.tuner.scale import OutputScale, prepare_fold
+from trl_gqa_adapter.tuner.part import Part, PartPlan
+from trl_gqa_adapter.tuner.prompt import PromptPlan
+from trl_gqa_adapter.tuner.record import records_in
+
+Layers = list[tuple[str, nn.Module]]  # each with the prefix of its keys
 
 
 class Folding:
-    def __init__(self, model: nn.Module) -> None:
-        self.model, self.stand_ins = model, extra_modules.running_modules(extra_modules.wrappers_in(model))
+    """Keys are those of the bare model. Prompts do not fold, and are left out."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
+        """With a `dtype`, a weight is widened to it before anything is folded in."""
+        self.model, self.dtype = model, dtype
+        self.stand_ins = extra_modules.running_modules(extra_modules.wrappers_in(model))
+        self.parts: dict[nn.Module, list[tuple[PartPlan, Part]]] = {}  # by host
+        for plan, part in (pair for record in records_in(model) for pair in record.running_parts()):
+            if not isinstance(plan, PromptPlan):
+                self.parts.setdefault(plan.host, []).append((plan, part))
+
+    def unfolded(self) -> dict[str, Tensor]:
+        """The tensors before folding, which cost no memory. Raises if anything is known not to fold."""
+        inside = set(self.model.modules())
+        for plan, part in (pair for pairs in self.parts.values() for pair in pairs):
+            if plan.host not in inside:
+                raise AdapterError(f"{plan.path} of layer {plan.index} was replaced after the adapter was added to it.")
+            if not all(value.isfinite().all() for value in part.parameters()):
+                raise AdapterError(
+                    f"The adapter holds NaN or inf in {plan.path} of layer {plan.index}. Its run diverged."
+                )
+            plan.prepare_fold(part)
+        return dict(_tensors(self._plain(self.model, "", None, folds=False), ""))
 
     def pieces(self) -> Iterator[dict[str, Tensor]]:
-        """All that is outside the layers, and then each layer. Keys are those of the bare model."""
-        layers: list[tuple[str, nn.Module]] = []
-        yield dict(self._tensors(self.model, "", layers))
+        """All that is outside the layers, and then each layer."""
+        layers: Layers = []
+        yield dict(_tensors(self._plain(self.model, "", layers), ""))
         for prefix, layer in layers:
-            yield dict(self._tensors(layer, prefix, None))
+            yield dict(_tensors(self._plain(layer, prefix, None), prefix))
 
-    def _tensors(
-        self, module: nn.Module, prefix: str, layers: list[tuple[str, nn.Module]] | None
-    ) -> Iterator[tuple[str, Tensor]]:
+    @torch.no_grad()
+    def _plain(self, module: nn.Module, prefix: str, layers: Layers | None, folds: bool = True) -> nn.Module:
+        """A copy without adapters, which shares the weights that none changes. `layers` takes the layers out of it."""
         module = unwrapped(uncompiled(module))
-        module = _folded(self.stand_ins.get(module, module), prefix.rstrip("."))
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None and name not in module._non_persistent_buffers_set:
-                yield prefix + name, tensor.detach()
-        for name, child in module._modules.items():
-            if child is not None and isinstance(module, nn.ModuleList) and layers is not None:
-                layers.append((f"{prefix}{name}.", child))
-            elif child is not None and name != "adaption":
-                yield from self._tensors(child, f"{prefix}{name}.", layers)
+        module = self.stand_ins.get(module, module)
+        if isinstance(module, BaseTunerLayer):
+            return self._with_other_method(module, prefix, folds)
+        plain = _shallow_copy(module)
+        children = {name: child for name, child in module._modules.items() if child is not None and name != "adaption"}
+        if isinstance(module, nn.ModuleList) and layers is not None:
+            layers += [(f"{prefix}{name}.", child) for name, child in children.items()]
+            children = {}
+        plain._modules = {
+            name: self._plain(child, f"{prefix}{name}.", layers, folds) for name, child in children.items()
+        }
+        if folds and module in self.parts:
+            self._give_own_weights(plain)
+            for plan, part in self.parts[module]:
+                replace(plan, host=plain).prepare_fold(part)()
+        return plain
 
+    def _with_other_method(self, layer: Any, prefix: str, folds: bool) -> nn.Module:
+        """LoRA and its kin wrap the module that V2 scales, so they are merged second, by their own code."""
+        if not hasattr(layer, "base_layer"):
+            raise AdapterError("Exporting a LoRA needs peft 0.7 or later.")
+        plain = self._plain(layer.base_layer, prefix, None, folds)
+        active = [] if layer.disable_adapters else layer.active_adapters
+        names = [name for name in active if extra_modules.adapter_parameters(layer, name)]
+        variants = {**getattr(layer, "use_dora", {}), **getattr(layer, "lora_variant", {})}
+        is_plain_lora = isinstance(layer, LoraLayer) and not any(map(variants.get, names))
+        if base_of(layer) in self.parts and (layer.merged or (names and not is_plain_lora)):
+            raise AdapterError(f"Cannot fold {prefix[:-1]}: only a plain, unmerged LoRA folds with V2's scales.")
+        if layer.merged:  # PEFT then runs the base's weights alone, or takes the merge back if it is disabled
+            if layer.disable_adapters:
+                raise AdapterError(f"{prefix[:-1]} holds a merged adapter that is disabled. Call unmerge_adapter().")
+            return plain
+        if folds and names:
+            self._give_own_weights(plain)
+            twin = _shallow_copy(layer)
+            twin.base_layer, twin.merged_adapters, twin._caches = plain, [], {}
+            try:
+                twin.merge(adapter_names=names)
+            except (NotImplementedError, RuntimeError) as error:
+                raise AdapterError(f"Cannot fold {prefix[:-1]}, since PEFT cannot merge it: {error}") from error
+        return plain
 
-@torch.no_grad()
-def _folded(module: Any, path: str) -> Any:
-    """The module itself, or a plain copy with the adapters in its weights."""
-    if isinstance(module, BaseTunerLayer):
-        return _with_other_method(module, path)
-    if not (scales := _scales_of(module)):
-        return module
-    plain = _with_own_weights(module)
-    for part in scales:
-        prepare_fold(part, plain, path)()
-    return plain
-
-
-def _scales_of(module: nn.Module) -> list[OutputScale]:
-    layer = module._modules.get("adaption")
-    parts = layer.active_parts() if isinstance(layer, AdaptionLayer) else []
-    return [part for part in parts if isinstance(part, OutputScale)]
-
-
-def _with_other_method(layer: Any, path: str) -> Any:
-    """LoRA and its kin wrap the module that V2 scales, so they are merged second, by their own code."""
-    if not hasattr(layer, "base_layer"):
-        raise AdapterError("Exporting a LoRA needs peft 0.7 or later.")
-    inner = _folded(layer.base_layer, path)
-    names = [] if layer.disable_adapters else [n for n in layer.active_adapters if n not in layer.merged_adapters]
-    if not any(extra_modules.adapter_parameters(layer, name) for name in names):
-        return inner
-    variants = {**getattr(layer, "use_dora", {}), **getattr(layer, "lora_variant", {})}
-    if _scales_of(base_of(layer)) and (
-        layer.merged or not isinstance(layer, LoraLayer) or any(map(variants.get, names))
-    ):
-        raise AdapterError(f"Cannot fold {path}: only a plain, unmerged LoRA folds together with V2's scales.")
-    twin = _shallow_copy(layer)
-    twin.base_layer = _with_own_weights(inner) if inner is layer.base_layer else inner
-    twin.merged_adapters, twin._caches = [], {}
-    twin.merge(adapter_names=names)
-    return twin.base_layer
+    def _give_own_weights(self, plain: nn.Module) -> None:
+        for module in plain.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                is_widened = self.dtype is not None and self.dtype.itemsize > weight.element_size()
+                dtype = self.dtype if is_widened and weight.is_floating_point() else weight.dtype
+                module._parameters[name] = nn.Parameter(weight.detach().to(dtype, copy=True), requires_grad=False)
 
 
 def _shallow_copy(module: nn.Module) -> Any:
-    twin = copy.copy(module)
+    twin = module.__new__(type(module))  # `copy.copy` refuses a module with a parametrization
+    vars(twin).update(vars(module))
     vars(twin).pop("forward", None)  # a replaced one is bound to the original
     twin._parameters, twin._modules = dict(module._parameters), dict(module._modules)
     return twin
 
 
-def _with_own_weights(module: nn.Module) -> Any:
-    twin = _shallow_copy(module)
-    for name, parameter in module.named_parameters(recurse=False):
-        twin._parameters[name] = nn.Parameter(parameter.detach().clone(), requires_grad=False)
-    return twin
-
-
-@torch.no_grad()
-def prompt_states(decoder: Decoder) -> dict[int, list[PromptStates]]:
-    """What each layer makes of its running prompts. A pass over one token gives the layers their arguments."""
-    found: dict[int, Any] = {}
-    indices = {attention: index for index, attention in decoder.attentions.items() if "adaption" in attention._modules}
-
-    def read(attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        inputs = named_arguments(input_names(attention), args, kwargs)
-        if terms := prompts_of(attention).terms(attention, inputs, seams.key_reader(decoder)):
-            found[indices[attention]] = list(terms)
-
-    with in_eval_mode(decoder.owner), ExitStack() as hooks:
-        for attention in indices:
-            hooks.enter_context(attention.register_forward_pre_hook(read, with_kwargs=True))
-        if indices:
-            ids = torch.zeros(1, 1, dtype=torch.long, device=execution_device(decoder.owner))
-            decoder.owner(input_ids=ids, use_cache=False)
-    return found
+def _tensors(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if tensor is not None and name not in module._non_persistent_buffers_set:
+            yield prefix + name, tensor.detach()
+    for name, child in module.named_children():
+        yield from _tensors(child, f"{prefix}{name}.")

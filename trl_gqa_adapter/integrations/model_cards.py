@@ -10,12 +10,13 @@ import peft
 from huggingface_hub import ModelCard
 
 from trl_gqa_adapter.compat import named_arguments, uncompiled
-from trl_gqa_adapter.models.base_files import vocabulary_size, was_resized
+from trl_gqa_adapter.models.base_weights import vocabulary_size
+from trl_gqa_adapter.models.history import base_location, tokenizer_of
+from trl_gqa_adapter.storage.base_record import model_class_name, stored_config, was_resized
 from trl_gqa_adapter.tuner.config import LlamaAdapterV2Config, is_prompt_config
 from trl_gqa_adapter.tuner.layer import as_names
 from trl_gqa_adapter.tuner.peft_tuner import tuner_of
 from trl_gqa_adapter.tuner.record import record_of
-from trl_gqa_adapter.tuner.sources import tokenizer_of
 from trl_gqa_adapter.tuner.stacking import adapters_below
 
 TAGS = ["llama-adapter", "trl_gqa_adapter"]
@@ -59,28 +60,23 @@ def _quick_start(model: Any, place: str) -> str:
     lower = adapters_below(model if (tuner := tuner_of(model)) is None else tuner.model, config) if is_wrapped else []
     labels = f", num_labels={base.config.num_labels}" if config.task_type in ("SEQ_CLS", "TOKEN_CLS") else ""
     subfolder = f", subfolder={name!r}" if is_wrapped and name != "default" else ""
-    tokenizer = tokenizer_of(model)  # a Trainer saves it beside the adapter
+    tokenizer = tokenizer_of(model, config)  # which is saved beside the adapter
+    class_name = model_class_name(base) or "AutoModelForCausalLM"
     lines = [
         "import trl_gqa_adapter.auto",
         "from peft import PeftModel",
-        f"from transformers import AutoTokenizer, {_class_name(base)}",
+        f"from transformers import AutoTokenizer, {class_name}",
         "",
         f"tokenizer = AutoTokenizer.from_pretrained({base.name_or_path if tokenizer is None else place!r})",
-        f"model = {_class_name(base)}.from_pretrained({base.name_or_path!r}{labels})",
+        f"model = {class_name}.from_pretrained({base.name_or_path!r}{labels})",
     ]
-    if was_resized(base):
+    if was_resized(base, stored_config(base_location(base))):
         lines.append(f"model.resize_token_embeddings({vocabulary_size(base.config)})")
     lines += [f"model = PeftModel.from_pretrained(model, {each.source or str(each)!r})" for each in lower]
     lines += [f"model = PeftModel.from_pretrained(model, {place!r}{subfolder})", "", *_first_call(base, tokenizer)]
     code = "\n".join(lines)
     about = f"This is {method}, trained with the `trl_gqa_adapter` package. Install that package to load it:"
     return f"{HEADING}\n\n{about}\n\n```python\n{code}\n```\n\n"
-
-
-def _class_name(base: object) -> str:
-    """FSDP2 gives a model a subclass of its own."""
-    names = (cls.__name__ for cls in type(base).__mro__ if cls.__module__.startswith("transformers.models."))
-    return next(names, "AutoModelForCausalLM")
 
 
 def _first_call(base: Any, tokenizer: object) -> list[str]:

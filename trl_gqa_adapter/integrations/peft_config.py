@@ -15,7 +15,6 @@ from trl_gqa_adapter.context import setting
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.storage import config_file
 from trl_gqa_adapter.tuner.config import PeftConfig
-from trl_gqa_adapter.tuner.sources import remember_source
 
 FILE_NAME = "adapter_config.json"
 
@@ -71,7 +70,6 @@ def from_pretrained(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     source = str(options.pop("pretrained_model_name_or_path", ""))
     if config_file.involves_prompts(config):
         config = config_file.with_block_applied(config)
-    remember_source(config, "/".join(filter(None, [source, options.get("subfolder")])))
     if (listener := _listener.get()) is not None and config_file.involves_prompts(config):
         listener(ConfigRead(config, source, options))
     return config

@@ -8,6 +8,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 
 from trl_gqa_adapter.compat import named_arguments, parameter_names, uncompiled
 from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.models.history import note_merge
 from trl_gqa_adapter.models.shards import from_first_rank
 from trl_gqa_adapter.storage.checks import check_tensors
 from trl_gqa_adapter.storage.config_file import recorded_below
@@ -113,13 +114,20 @@ def checked_names_below(model: nn.Module, config: PeftConfig) -> list[str]:
 
 
 def merge(original: Callable[..., Any], tuner: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """`merge_adapter()` and `merge_and_unload()` of another method's tuner."""
+    """`merge_adapter()` of another method's tuner."""
     if (record := record_of(tuner)) is not None and has_scales(record.part_plans):
         raise AdapterError(
             "This adapter cannot be merged while a LlamaAdapterV2Config scales the same projections: the scales would "
             "then apply to it too. Keep the two apart, or merge the V2 adapter before you stack on it."
         )
     return original(tuner, *args, **kwargs)
+
+
+def merge_and_unload(original: Callable[..., Any], tuner: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Of another method's tuner. In a quantized base, nothing else would show the merge afterwards."""
+    model = merge(original, tuner, *args, **kwargs)
+    note_merge(model)
+    return model
 
 
 def unload(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

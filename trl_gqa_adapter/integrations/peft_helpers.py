@@ -10,6 +10,7 @@ from trl_gqa_adapter.compat import named_arguments, uncompiled
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.integrations.peft_functions import checked_names_below
 from trl_gqa_adapter.integrations.peft_loading import check_stacked_folder
+from trl_gqa_adapter.models.history import note_load
 from trl_gqa_adapter.storage.tensor_file import hub_options, read_tensors
 from trl_gqa_adapter.tuner.config import is_prompt_config
 from trl_gqa_adapter.tuner.extra_modules import other_methods_layers
@@ -27,12 +28,14 @@ def hotswap_adapter(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
         raise AdapterError(f"No adapter is named {name!r}. The model has {list(model.peft_config)}.")
     if not is_prompt_config(present := model.peft_config[name]):
         check_stacked_folder(model, source, named)
-        return original(*args, **kwargs)
+        original(*args, **kwargs)
+        return note_load(model, present, source, named)
     new = peft.PeftConfig.from_pretrained(source, **hub_options(named))
     if not is_prompt_config(new) or new.trainable_token_indices != present.trainable_token_indices:
         raise AdapterError(f"{source} is of another method than {name!r}, or trains other tokens. Use load_adapter().")
     checked_names_below(model if (tuner := tuner_of(model)) is None else tuner.model, new)
     peft.set_peft_model_state_dict(model, read_tensors(source, named), adapter_name=name)  # which checks all the rest
+    note_load(model, present, source, named)
     return reuse.forget_all()
 
 

@@ -14,6 +14,7 @@ from trl_gqa_adapter.compat import named_arguments
 from trl_gqa_adapter.context import setting
 from trl_gqa_adapter.integrations.peft_config import on_config_read, without_class
 from trl_gqa_adapter.integrations.peft_functions import checked_names_below
+from trl_gqa_adapter.models.history import note_load
 from trl_gqa_adapter.storage.checks import check_tensors
 from trl_gqa_adapter.storage.config_file import has_stacked_note, involves_prompts
 from trl_gqa_adapter.storage.tensor_file import hub_options, read_tensors
@@ -61,6 +62,13 @@ def auto_from_pretrained(original: Callable[..., Any], *args: Any, **kwargs: Any
 
 
 def load_adapter(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    result = _load_adapter(original, model, *args, **kwargs)
+    named = named_arguments(["model_id", "adapter_name"], args, kwargs)
+    note_load(model, model.peft_config[named["adapter_name"]], named["model_id"], named)
+    return result
+
+
+def _load_adapter(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     if _load.get() is not None:  # from_pretrained calls this, and has done the checks
         return original(model, *args, **kwargs)
     named = named_arguments(["model_id", "adapter_name", "is_trainable"], args, kwargs)

@@ -1,5 +1,6 @@
 """Wrappers of PeftModel's own methods, for what a tuner cannot settle from inside."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -8,17 +9,25 @@ from torch import nn
 
 from trl_gqa_adapter.compat import named_arguments, stock_activates_new_prompts
 from trl_gqa_adapter.integrations.peft_functions import checked_names_below
-from trl_gqa_adapter.storage.config_file import involves_prompts, recording_below
+from trl_gqa_adapter.integrations.saving import has_own_adapters, recording_origins, save_tokenizer
+from trl_gqa_adapter.storage.config_file import involves_prompts
 from trl_gqa_adapter.tuner.config import is_prompt_config
 from trl_gqa_adapter.tuner.peft_tuner import AdaptionPromptTuner, check_has_no_prompts, tuner_of
 from trl_gqa_adapter.tuner.plan import make_plan
-from trl_gqa_adapter.tuner.record import Record, record_of, records_in
+from trl_gqa_adapter.tuner.record import records_in
 from trl_gqa_adapter.tuner.scale import check_can_share_projections
-from trl_gqa_adapter.tuner.stacking import adapters_below, check_training_can_be_saved, covering
+from trl_gqa_adapter.tuner.stacking import check_training_can_be_saved, covering
 from trl_gqa_adapter.tuner.stock import check_fits_stock, runs_on_stock_peft
 
 INIT_ARGUMENTS = ("self", "model", "peft_config", "adapter_name")
 ADD_ARGUMENTS = ("self", "adapter_name", "peft_config")
+SAVE_ARGUMENTS = (
+    "save_directory",
+    "safe_serialization",
+    "selected_adapters",
+    "save_embedding_layers",
+    "is_main_process",
+)
 TRL_REFERENCE = "ref"
 
 
@@ -123,23 +132,16 @@ def delete_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    record, tuner = record_of(model), tuner_of(model)
-    if record is None:
-        return original(model, *args, **kwargs)
-    if tuner is not None:
+    if (tuner := tuner_of(model)) is not None:
         tuner.own_record()
     check_training_can_be_saved(model, saves_prompts_alone=tuner is not None)
-    with recording_adapters_below(model, record):
+    if not has_own_adapters(model):
         return original(model, *args, **kwargs)
-
-
-@contextmanager
-def recording_adapters_below(model: Any, record: Record) -> Iterator[None]:
-    """Inside the block, a config of this model is saved with the adapters that it is stacked on."""
-    tuner = tuner_of(model)
-    with ExitStack() as stamps:
-        if tuner is not None or record.manager == "nobody":  # otherwise the prompts are above this PeftModel
-            for config in model.peft_config.values():
-                below = adapters_below(model if tuner is None else tuner.model, config)
-                stamps.enter_context(recording_below(config, below))
-        yield
+    named = named_arguments(SAVE_ARGUMENTS, args, kwargs)
+    selected = named.get("selected_adapters")
+    configs = {name: config for name, config in model.peft_config.items() if selected is None or name in selected}
+    with recording_origins(model, configs):
+        result = original(model, *args, **kwargs)
+    for name, config in configs.items() if named.get("is_main_process", True) else ():
+        save_tokenizer(model, config, os.path.join(named["save_directory"], "" if name == "default" else name))
+    return result

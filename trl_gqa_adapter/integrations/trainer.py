@@ -5,18 +5,21 @@ from typing import Any
 
 from trl_gqa_adapter.compat import uncompiled
 from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.integrations.saving import has_own_adapters
 from trl_gqa_adapter.integrations.transformers_exported import check_can_be_saved
+from trl_gqa_adapter.models import history
+from trl_gqa_adapter.models.shards import is_sharded
+from trl_gqa_adapter.storage.fingerprint import digests_of
 from trl_gqa_adapter.tuner.peft_tuner import tuner_of
 from trl_gqa_adapter.tuner.record import record_of, records_in
-from trl_gqa_adapter.tuner.sources import remember_tokenizer
-from trl_gqa_adapter.tuner.stacking import check_training_can_be_saved
+from trl_gqa_adapter.tuner.stacking import active_configs, check_training_can_be_saved
 
 
 def init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     original(trainer, *args, **kwargs)
     _restore_full_precision(trainer)
-    if record_of(model := uncompiled(trainer.model)) is not None:
-        remember_tokenizer(model, vars(trainer).get("processing_class") or vars(trainer).get("tokenizer"))
+    note_trainers_tokenizer(trainer, replaces=False)  # this Trainer may only evaluate
+    _note_weights(trainer)
 
 
 def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -27,7 +30,30 @@ def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any)
             raise AdapterError(f"transformers can save only one active adapter, and {record.active} are active.")
         _restore_full_precision(trainer)  # bf16_full_eval casts the model for good, and older TRL does after __init__
     check_can_be_saved(model)
-    return original(trainer, *args, **kwargs)
+    note_trainers_tokenizer(trainer)
+    _note_weights(trainer)
+    result = original(trainer, *args, **kwargs)
+    note_trainers_tokenizer(trainer)  # model_init makes another model
+    return result
+
+
+def note_trainers_tokenizer(trainer: Any, replaces: bool = True) -> None:
+    """The one that the Trainer would save."""
+    held = (
+        *map(vars(trainer).get, ("processing_class", "tokenizer")),
+        getattr(trainer.data_collator, "tokenizer", None),
+    )
+    tokenizer = next((each for each in held if hasattr(each, "save_pretrained")), None)
+    for config in () if tokenizer is None else active_configs(trainer.model).values():
+        if replaces or history.tokenizer_of(trainer.model, config) is None:
+            history.note_tokenizer(trainer.model, config, tokenizer)
+
+
+def _note_weights(trainer: Any) -> None:
+    """A save cannot read them once they are sharded."""
+    model = uncompiled(trainer.model)
+    if (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled) and has_own_adapters(model) and not is_sharded(model):
+        history.note_digests(model, digests_of(history.bare_model(model)))
 
 
 def _restore_full_precision(trainer: Any) -> None:

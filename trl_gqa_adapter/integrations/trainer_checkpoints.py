@@ -10,7 +10,8 @@ from peft import PeftConfig, PeftModel, set_peft_model_state_dict
 from trl_gqa_adapter.compat import named_arguments, uncompiled
 from trl_gqa_adapter.integrations.peft_config import FILE_NAME
 from trl_gqa_adapter.integrations.peft_loading import check_stacked_folder
-from trl_gqa_adapter.integrations.peft_model import recording_adapters_below
+from trl_gqa_adapter.integrations.saving import recording_origins
+from trl_gqa_adapter.integrations.trainer import note_trainers_tokenizer
 from trl_gqa_adapter.models.decoder import unwrapped
 from trl_gqa_adapter.storage.config_file import recorded_below
 from trl_gqa_adapter.storage.tensor_file import has_tensor_file, read_tensors
@@ -28,11 +29,11 @@ def save_optimizer(original: Callable[..., None], trainer: Any, *args: Any, **kw
     model: Any = unwrapped(uncompiled(trainer.model))
     checkpoint = named_arguments(["output_dir"], args, kwargs)["output_dir"]
     if (record := record_of(model)) is not None and (folders := _config_folders(model, record, checkpoint)):
-        with recording_adapters_below(model, record):
-            for name, folder in folders.items():
-                config = model.peft_config[name]
-                if (isinstance(config, OwnConfig) or recorded_below(config)) and not has_tensor_file(folder):
-                    config.save_pretrained(str(folder))
+        configs = {name: model.peft_config[name] for name, folder in folders.items() if not has_tensor_file(folder)}
+        with recording_origins(model, configs):
+            for name, config in configs.items():
+                if isinstance(config, OwnConfig) or recorded_below(config):
+                    config.save_pretrained(str(folders[name]))
 
 
 def load_checkpoint(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -40,6 +41,7 @@ def load_checkpoint(original: Callable[..., None], trainer: Any, *args: Any, **k
     with _taking_step_sizes(trainer.model, checkpoint):
         if not _load_every_adapter(trainer, checkpoint):
             original(trainer, *args, **kwargs)
+    note_trainers_tokenizer(trainer)  # a load forgets it
 
 
 def load_deepspeed_checkpoint(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -53,6 +55,7 @@ def load_deepspeed_checkpoint(original: Callable[..., None], *args: Any, **kwarg
 def load_best_model(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     if not _load_every_adapter(trainer, trainer.state.best_model_checkpoint):
         original(trainer, *args, **kwargs)
+    note_trainers_tokenizer(trainer)
 
 
 @contextmanager

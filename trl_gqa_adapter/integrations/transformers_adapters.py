@@ -9,13 +9,16 @@ from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.integrations import trl_adapters
 from trl_gqa_adapter.integrations.peft_config import ConfigRead, on_config_read
 from trl_gqa_adapter.integrations.peft_functions import checked_names_below
+from trl_gqa_adapter.integrations.saving import has_own_adapters, recording_origins, save_tokenizer
+from trl_gqa_adapter.models.history import note_load
 from trl_gqa_adapter.storage.checks import check_tensors
-from trl_gqa_adapter.storage.state_dicts import load_tensors, resize_embeddings_to_fit
+from trl_gqa_adapter.storage.state_dicts import load_tensors, resize_embeddings, saved_vocabulary_size
 from trl_gqa_adapter.storage.tensor_file import read_tensors
 from trl_gqa_adapter.tuner.config import AdaptionPromptConfig, is_prompt_config
 from trl_gqa_adapter.tuner.in_place import activate, add_in_place, delete_in_place, plan_in_place, train_only
 from trl_gqa_adapter.tuner.layer import as_names
 from trl_gqa_adapter.tuner.record import Record, record_of
+from trl_gqa_adapter.tuner.stacking import active_configs
 from trl_gqa_adapter.tuner.stock import runs_on_stock_peft
 
 
@@ -28,7 +31,15 @@ class PromptFound(BaseException):
 
 def load_adapter(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """`from_pretrained(adapter_folder)` and `pipeline` call this too."""
+    result = _load_adapter(original, model, *args, **kwargs)
+    named = named_arguments(["peft_model_id", "adapter_name"], args, kwargs)
+    config = getattr(model, "peft_config", {}).get(named.get("adapter_name") or "default")
+    if config is not None and named.get("peft_model_id"):
+        note_load(model, config, named["peft_model_id"], {**named, **(named.get("adapter_kwargs") or {})})
+    return result
 
+
+def _load_adapter(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     def is_ours(config: object) -> bool:
         return is_prompt_config(config) and not runs_on_stock_peft(model)
 
@@ -61,7 +72,7 @@ def _load_prompt(model: Any, config: AdaptionPromptConfig, source: str, options:
     load_config = options.get("load_config")
     skips_sizes = options.get("ignore_mismatched_sizes") or getattr(load_config, "ignore_mismatched_sizes", False)
     if source in trl_adapters.bases:
-        resize_embeddings_to_fit(model, tensors)
+        resize_embeddings(model, saved_vocabulary_size(model, tensors))
         trl_adapters.already_read[model] = {trl_adapters.Request(source, options.get("revision")): tensors}
     checked = check_tensors(model, plan, tensors, skips_sizes)
     record = add_in_place(model, plan, name, stays_active, will_be_overwritten=True)
@@ -138,7 +149,14 @@ def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwar
             "This model runs an adaption prompt that another adapter was stacked on. A prompt cannot be merged, so the "
             "saved model would load without it. Save the upper adapter from its PeftModel, and before merging it."
         )
-    return original(model, *args, **kwargs)
+    if not getattr(model, "_hf_peft_config_loaded", False) or not has_own_adapters(model):
+        return original(model, *args, **kwargs)
+    named, configs = named_arguments(["save_directory", "is_main_process"], args, kwargs), active_configs(model)
+    with recording_origins(model, configs):
+        result = original(model, *args, **kwargs)
+    if named.get("is_main_process", True):
+        save_tokenizer(model, next(iter(configs.values())), named["save_directory"])
+    return result
 
 
 def _own_record(model: Any) -> Record | None:

@@ -28,16 +28,24 @@ def get_config_dict(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
         ]
         options = {name: kwargs[name] for name in HUB_OPTIONS & kwargs.keys()}
         file = cached_file(str(source).removesuffix("config.json"), exported.PROMPTS_FILE, **options)
-        fields[exported.KEY] = {**fields[exported.KEY], "file": file}
-        fields["transformers_weights"] = f"{exported.WEIGHTS_STEM}.safetensors.index.json"
+        weights = f"{exported.WEIGHTS_STEM}.safetensors.index.json"
+        for each in filter(None, [fields.get("text_config"), fields]):  # a text model's class reads its half alone
+            each.update({exported.KEY: {**fields[exported.KEY], "file": file}, "transformers_weights": weights})
     return fields, rest
 
 
 def from_pretrained(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     model = result[0] if isinstance(result, tuple) else result
+    # Only now: reading any model's config comes through this module, and must not load the modeling code.
+    from trl_gqa_adapter.models.history import note_base_options
+
+    source = named_arguments(["cls", "pretrained_model_name_or_path"], args, kwargs).get(
+        "pretrained_model_name_or_path"
+    )
+    if str(source) == str(model.name_or_path):  # and not an adapter's folder, which the options would then be for
+        note_base_options(model, kwargs)
     if (block := exported.block_of(model.config)) is not None:
-        # Only now: reading any model's config comes through this module, and must not load the modeling code.
         from trl_gqa_adapter.attention import fixed_prompts
         from trl_gqa_adapter.models.decoder import check_not_tensor_parallel, find_supported_decoder
 

@@ -10,8 +10,8 @@ import peft
 
 from trl_gqa_adapter.compat import named_arguments
 from trl_gqa_adapter.errors import AdapterError
-from trl_gqa_adapter.models.base_files import has_file
 from trl_gqa_adapter.models.decoder import find_supported_decoder
+from trl_gqa_adapter.models.locations import Location
 from trl_gqa_adapter.storage.keys import plain_key
 from trl_gqa_adapter.storage.tensor_file import read_tensors
 from trl_gqa_adapter.tuner.config import OWN_CONFIGS, AdaptionPromptConfig, LlamaAdapterConfig, is_prompt_config
@@ -46,7 +46,7 @@ def requested_config(options: Any) -> AdaptionPromptConfig:
     method, source, request = METHODS[options.gqa_adapter], options.model_name_or_path or "", Request()
     sizes = {field: value for key, field in SIZE_KEYS.items() if (value := getattr(options, key)) is not None}
     config = method(task_type="CAUSAL_LM", **sizes)
-    if has_file(source, "adapter_config.json", revision=options.model_revision):
+    if Location(source, {"revision": options.model_revision}).file("adapter_config.json"):
         saved = peft.PeftConfig.from_pretrained(source, revision=options.model_revision)
         bases[source] = saved.base_model_name_or_path
         if is_prompt_config(saved):  # another method's is stacked on
@@ -67,7 +67,7 @@ def _check_is_as_asked(saved: AdaptionPromptConfig, method: type, sizes: dict[st
 
 def point_at_tokenizer(model: Any, adapter: str) -> None:
     """TRL loads the tokenizer from the config's place, and the adapter's has its chat template and added tokens."""
-    if adapter in bases and has_file(adapter, "tokenizer_config.json"):
+    if adapter in bases and Location(adapter).file("tokenizer_config.json"):
         model.config._name_or_path = adapter
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
 
 from trl_gqa_adapter.models.decoder import base_of
 from trl_gqa_adapter.models.norms import listed_offset
@@ -20,6 +21,24 @@ def compute_dtype(model: nn.Module) -> torch.dtype:
     """Read off the plain parameters: a quantized weight's dtype is that of its storage."""
     plain = (p.dtype for p in model.parameters() if type(p) is nn.Parameter and p.is_floating_point())
     return next(plain, torch.float32)
+
+
+def has_plain_weights(module: nn.Module) -> bool:
+    """Whether the module's own parameters hold their true values, and are not quantized, sharded or offloaded."""
+    weights = module.parameters(recurse=False)
+    return all(
+        type(p) is nn.Parameter and p.is_floating_point() and p.element_size() > 1 and not p.is_meta for p in weights
+    )
+
+
+def vocabulary_size(config: PretrainedConfig) -> int:
+    size: int = getattr(config, "text_config", config).vocab_size
+    return size
+
+
+def embedding_tables(model: PreTrainedModel) -> list[nn.Module]:
+    """The input embeddings, and the language-model head if there is one."""
+    return [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
 
 
 def execution_device(module: nn.Module) -> torch.device:

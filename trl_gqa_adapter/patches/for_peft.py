@@ -86,8 +86,10 @@ def keep_stages_apart(peft: ModuleType) -> Iterator[Edit]:
     for tuner in dict.fromkeys(cls for each in tuner_registry().values() for cls in getattr(each, "__mro__", ())):
         if "unload" in vars(tuner):
             yield WrapAttribute(tuner, "unload", lambda: wrappers.peft_functions.unload)
-        for name in vars(tuner).keys() & {"merge_adapter", "merge_and_unload"}:
-            yield WrapAttribute(tuner, name, lambda: wrappers.peft_functions.merge)
+        if "merge_adapter" in vars(tuner):
+            yield WrapAttribute(tuner, "merge_adapter", lambda: wrappers.peft_functions.merge)
+        if "merge_and_unload" in vars(tuner):
+            yield WrapAttribute(tuner, "merge_and_unload", lambda: wrappers.peft_functions.merge_and_unload)
     plain = require(sys.modules["transformers"], "PreTrainedModel")  # only a user of peft can have stacked anything
     yield WrapAttribute(plain, "save_pretrained", lambda: wrappers.transformers_adapters.save_pretrained)
 

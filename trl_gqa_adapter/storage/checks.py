@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.models.base_weights import embedding_tables
 from trl_gqa_adapter.models.shards import state_on_every_rank
 from trl_gqa_adapter.storage.keys import is_wrapped_base, plain_key, stable_key
 from trl_gqa_adapter.tuner.extra_modules import modules_named
@@ -49,7 +50,7 @@ def base_tensors(model: nn.Module) -> dict[str, tuple[str, Tensor]]:
 
 
 def embedding_paths(model: Any) -> list[str]:
-    tables = [model.get_input_embeddings(), model.get_output_embeddings()]
+    tables = embedding_tables(model)
     return [plain_key(path) for path, module in model.named_modules() if module in tables]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.storage.base_record import BaseRecord
 from trl_gqa_adapter.tuner.config import (
     OWN_CONFIGS,
     AdaptionPromptConfig,
@@ -40,7 +41,15 @@ def _own_fields(config_class: type[OwnConfig]) -> list[str]:
 
 
 EXTRA_FIELDS = ("modules_to_save", "trainable_token_indices")
-BLOCK_KEYS = {"format", "peft_type", "below", "target_modules", *EXTRA_FIELDS, *(cls.saved_as for cls in OWN_CONFIGS)}
+BLOCK_KEYS = {
+    "format",
+    "peft_type",
+    "below",
+    "base",
+    "target_modules",
+    *EXTRA_FIELDS,
+    *(cls.saved_as for cls in OWN_CONFIGS),
+}
 
 
 def involves_prompts(config: object) -> bool:
@@ -51,12 +60,21 @@ def recorded_below(config: PeftConfig) -> list[LowerAdapter]:
     return [LowerAdapter(**lower) for lower in _block(getattr(config, "auto_mapping", None)).get("below", ())]
 
 
+def recorded_base(config: PeftConfig) -> BaseRecord:
+    fields = _block(config.auto_mapping).get("base")
+    if fields is not None and (not isinstance(fields, dict) or fields.keys() != set(_field_names(BaseRecord))):
+        raise AdapterError("The adapter's record of its base has lost or unknown keys. Upgrade trl_gqa_adapter.")
+    return BaseRecord(**fields or {})
+
+
 @contextmanager
-def recording_below(config: PeftConfig, below: list[LowerAdapter]) -> Iterator[None]:
-    """Only for a save: the config is the user's, and may go on to serve a model with nothing below."""
+def recording(config: PeftConfig, base: BaseRecord, below: list[LowerAdapter]) -> Iterator[None]:
+    """Only for a save: the config is the user's, and may go on to serve another model."""
     before = config.auto_mapping
+    block = {**_block(before), "base": dataclasses.asdict(base)}
     if below:
-        config.auto_mapping = {**(before or {}), OUR_KEY: {"below": list(map(dataclasses.asdict, below))}}
+        block["below"] = list(map(dataclasses.asdict, below))
+    config.auto_mapping = {**(before or {}), OUR_KEY: block}
     try:
         yield
     finally:
@@ -85,9 +103,8 @@ def to_saved(fields: Fields, config: PeftConfig) -> Fields:
         if has_extra_modules(config) or (isinstance(config, OwnConfig) and not config.stock_peft_can_load()):
             block["target_modules"], fields["target_modules"] = config.target_modules, NOT_FOR_STOCK
             fields[NAMES_US] = True
-    if below := recorded_below(config):
-        block["below"] = list(map(dataclasses.asdict, below))
-    if below or (isinstance(config, OwnConfig) and config.file_format == 2):
+    block |= _of_the_model(_block(config.auto_mapping))
+    if "below" in block or (isinstance(config, OwnConfig) and config.file_format == 2):
         block["peft_type"], fields["peft_type"] = fields["peft_type"], NOT_FOR_STOCK
     if block:
         block["format"] = 2 if "peft_type" in block else 1
@@ -113,17 +130,22 @@ def from_saved(fields: Fields) -> Fields:
 
 
 def with_block_applied(config: PeftConfig) -> PeftConfig:
-    """The config that was saved, given the one that PEFT built. Of the block, only `below` stays in it."""
+    """The config that was saved, given the one that PEFT built. Of the block, only `_of_the_model` stays in it."""
     block = _block(config.auto_mapping)
     if not block:
         return config
-    kept = {OUR_KEY: {"below": block["below"]}} if "below" in block else {}
+    kept = {OUR_KEY: _of_the_model(block)} if _of_the_model(block) else {}
     config.auto_mapping = {**{k: v for k, v in (config.auto_mapping or {}).items() if k != OUR_KEY}, **kept} or None
     if not is_prompt_config(config):
         return config
     fields = dataclasses.asdict(config) | {name: block[name] for name in EXTRA_FIELDS if name in block}
     own = next((cls for cls in OWN_CONFIGS if cls.saved_as in block), None)
     return AdaptionPromptConfig(**fields) if own is None else own(**fields, **_own_entry(block, own))
+
+
+def _of_the_model(block: Fields) -> Fields:
+    """The entries that describe the model which the adapter was trained on, and are no field of its config."""
+    return {name: block[name] for name in ("base", "below") if block.get(name)}
 
 
 def _own_entry(block: Fields, config_class: type[OwnConfig]) -> Fields:

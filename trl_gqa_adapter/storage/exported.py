@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from trl_gqa_adapter.attention.prompt_states import PromptStates
@@ -28,18 +28,22 @@ def block_of(config: object) -> dict[str, Any] | None:
 
 
 def write_prompts(folder: Path, prompts: Prompts) -> None:
-    """Add the prompts to a folder that holds the rest, and close it to runtimes that would leave them out."""
     tensors = {
         _key(layer, number, name): getattr(states, name).to("cpu", copy=True).contiguous()
         for layer, of_layer in prompts.items()
         for number, states in enumerate(of_layer)
         for name in STATE_NAMES
     }
-    save_file(tensors, folder / PROMPTS_FILE, {"format": "pt"})
+    if diverged := next((key for key, tensor in tensors.items() if not tensor.isfinite().all()), None):
+        raise AdapterError(f"{diverged} would hold NaN or inf. The run diverged, or the dtype is too narrow.")
+    (folder / PROMPTS_FILE).write_bytes(save(tensors, {"format": "pt"}))
+
+
+def disguise(folder: Path, prompts: Prompts) -> None:
+    """List the prompts in the folder's config, and close it to runtimes that would leave them out."""
     fields = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     lengths = {str(layer): [states.keys.shape[1] for states in of_layer] for layer, of_layer in prompts.items()}
     block = {"format": FORMAT, "prompt_lengths": lengths, **{name: fields[name] for name in DISGUISE}}
-    read_prompts(block, tensors.items())  # which refuses those of a run that has diverged
     text = json.dumps({**fields, **DISGUISE, KEY: block}, indent=2, sort_keys=True)
     (folder / "config.json").write_text(text, encoding="utf-8")
 

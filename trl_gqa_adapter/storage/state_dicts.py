@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from operator import attrgetter
-from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from trl_gqa_adapter.compat import parameter_names
 from trl_gqa_adapter.errors import AdapterError
-from trl_gqa_adapter.models.base_files import vocabulary_size
+from trl_gqa_adapter.models.base_weights import vocabulary_size
 from trl_gqa_adapter.models.shards import is_left_out_by_fsdp1, is_sharded_tensor, laid_out_as, times, whole
 from trl_gqa_adapter.storage.checks import TOKEN_ROWS, CheckedTensors, base_tensors, embedding_paths
 from trl_gqa_adapter.storage.keys import Paths, plain_key, stable_key, without_inner_wrappers
@@ -38,13 +38,19 @@ def base_embeddings(model: nn.Module, saved_by_peft: Mapping[str, Tensor]) -> di
     return {key: tensor for key, tensor in saved_by_peft.items() if plain_key(key) in wanted}
 
 
-def resize_embeddings_to_fit(model: Any, tensors: Mapping[str, Tensor]) -> None:
-    """Give a freshly loaded base the vocabulary that an adapter was saved with, whose file then fills the new rows."""
+def saved_vocabulary_size(model: PreTrainedModel, tensors: dict[str, Tensor]) -> int | None:
+    """That of the embeddings among an adapter's tensors, if there are any."""
     tables = {stable_key(f"{path}.weight") for path in embedding_paths(model)}
-    for key, tensor in tensors.items():
-        if stable_key(plain_key(key)) in tables and len(tensor) != vocabulary_size(model.config):
-            fits_new_rows = "mean_resizing" in parameter_names(model.resize_token_embeddings)  # slowly, and in vain
-            model.resize_token_embeddings(len(tensor), **({"mean_resizing": False} if fits_new_rows else {}))
+    return next(
+        (len(tensor) for key, tensor in reversed(tensors.items()) if stable_key(plain_key(key)) in tables), None
+    )
+
+
+def resize_embeddings(model: PreTrainedModel, size: int | None) -> None:
+    """For a freshly loaded base, whose new rows an adapter's file then fills."""
+    if size not in (None, vocabulary_size(model.config)):
+        fits_new_rows = "mean_resizing" in parameter_names(model.resize_token_embeddings)  # slowly, and in vain
+        model.resize_token_embeddings(size, **({"mean_resizing": False} if fits_new_rows else {}))
 
 
 def load_tensors(model: nn.Module, adapter: Adapter, checked: CheckedTensors) -> None:

@@ -25,7 +25,11 @@ if TYPE_CHECKING:
         peft_type: str | None = None
         auto_mapping: dict[str, Any] | None = None
         base_model_name_or_path: str | None = None
+        revision: str | None = None
         inference_mode: bool = False
+
+        @property
+        def is_prompt_learning(self) -> bool: ...
 
         def __post_init__(self) -> None: ...
 

@@ -128,7 +128,10 @@ class PartPlan(ABC):
 
     @abstractmethod
     def prepare_fold(self, part: Part) -> Callable[[], None]:
-        """The step that writes the part into the base's weights. Raises, having changed nothing, if there is none."""
+        """The step that writes the part into the weights of `host`. Raises, having changed nothing, if there is none.
+
+        Export calls this on a copy of the plan whose host is a copy too.
+        """
 
     def earlier_unit(self) -> float | None:
         """A host's parts share one, even if the base has trained since: TRL copies raw values between them."""

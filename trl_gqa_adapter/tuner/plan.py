@@ -12,7 +12,6 @@ from trl_gqa_adapter.tuner.config import AdaptionPromptConfig, OwnConfig, head_n
 from trl_gqa_adapter.tuner.extra_modules import check_extra_modules, other_methods_layers, outside_saved_modules
 from trl_gqa_adapter.tuner.part import Part, PartPlan
 from trl_gqa_adapter.tuner.scale import check_can_share_projections
-from trl_gqa_adapter.tuner.sources import remember_source, source_of
 
 
 @dataclass
@@ -20,7 +19,6 @@ class Plan:
     config: AdaptionPromptConfig  # a copy with the defaults filled in: the user's own may go on to serve another model
     decoder: Decoder
     parts: list[PartPlan]
-    source: str | None  # where the adapter was loaded from
 
     @property
     def is_plain(self) -> bool:
@@ -38,7 +36,7 @@ def make_plan(model: nn.Module, config: AdaptionPromptConfig) -> Plan:
         raise AdapterError(
             "This model was exported with prompts, and takes no more. Use LoRA, or go on from the adapter."
         )
-    source, config = source_of(config), copy.deepcopy(config)
+    config = copy.deepcopy(config)
     if isinstance(config, OwnConfig):
         config.check_fields()
         parts = config.plan_parts(decoder)
@@ -54,6 +52,4 @@ def make_plan(model: nn.Module, config: AdaptionPromptConfig) -> Plan:
     config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *head_names(config)])) or None
     parts = outside_saved_modules(model, config, parts)
     check_can_share_projections(parts, bool(other_methods_layers(model)))
-    if source is not None:
-        remember_source(config, source)
-    return Plan(config, decoder, parts, source)
+    return Plan(config, decoder, parts)

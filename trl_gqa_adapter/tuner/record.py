@@ -74,6 +74,16 @@ class Record:
     def part_plans(self) -> list[PartPlan]:
         return [part for adapter in self.adapters.values() for part in adapter.plan.parts]
 
+    def running_parts(self) -> list[tuple[PartPlan, Part]]:
+        """Those of one host come in the order in which they apply."""
+        plans = {
+            part: plan
+            for each in self.adapters.values()
+            for plan, part in zip(each.plan.parts, each.parts, strict=True)
+        }
+        running = [(plans[part], part) for layer in self.layers.values() for part in layer.active_parts()]
+        return sorted(running, key=lambda pair: (pair[0].index, pair[0].path))
+
     def adapter(self, name: str) -> Adapter:
         if name not in self.adapters:
             raise AdapterError(f"No adapter is named {name!r}. The model has {list(self.adapters)}.")

@@ -49,12 +49,11 @@ class ScalePlan(PartPlan):
         handles.append(self.host.register_forward_hook(apply_scales, with_kwargs=True, prepend=True))
 
     def prepare_fold(self, part: Part) -> Callable[[], None]:
-        return prepare_fold(part, self.host, self.path)
+        return _prepare_fold(part, self.host, self.path)
 
 
 @torch.no_grad()
-def prepare_fold(part: Part, host: Any, path: str) -> Callable[[], None]:
-    """The step that writes the part into the weights of its host, or of a copy of that."""
+def _prepare_fold(part: Part, host: Any, path: str) -> Callable[[], None]:
     is_projection = hasattr(host, "in_features")
     is_plain = type(getattr(host, "weight", None)) is nn.Parameter and host.weight.is_floating_point()
     if not is_plain or (is_projection and type(host).forward is not nn.Linear.forward):

@@ -4,19 +4,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import peft
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from trl_gqa_adapter.compat import is_compiling
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.decoder import Decoder
+from trl_gqa_adapter.models.history import bare_model, location_of
 from trl_gqa_adapter.tuner.config import PeftConfig, is_prompt_config
 from trl_gqa_adapter.tuner.extra_modules import adapter_parameters, other_methods_layers, wrappers_in
-from trl_gqa_adapter.tuner.layer import AdaptionLayer, SwitchableLayer
+from trl_gqa_adapter.tuner.layer import AdaptionLayer, SwitchableLayer, as_names
 from trl_gqa_adapter.tuner.lower_adapters import LowerAdapter, fingerprints
 from trl_gqa_adapter.tuner.record import ATTRIBUTE, Manager, Record, record_of, records_in
-from trl_gqa_adapter.tuner.sources import source_of
 
+PEFT_MODELS = (peft.PeftModel, getattr(peft, "PeftMixedModel", peft.PeftModel))
 TRANSFORMERS_STATE = ("peft_config", "_hf_peft_config_loaded")
 BELOW = "_below"  # ends a covered prompt's name in the model: PEFT and TRL pick an adapter's parameters by name
 
@@ -27,8 +30,38 @@ def adapters_below(model: nn.Module, config: PeftConfig) -> list[LowerAdapter]:
         return _other_methods(model)
     found: list[LowerAdapter] = []
     for record in records_in(model):
-        found += record.below.values() if record.manager == "nobody" else _prompts(record)
+        found += record.below.values() if record.manager == "nobody" else _prompts(model, record)
     return found
+
+
+def active_configs(model: nn.Module) -> dict[str, PeftConfig]:
+    """Those of the top stage, by name."""
+    top: Any = next(iter(_peft_models(model)), bare_model(model))
+    if isinstance(top, PEFT_MODELS):
+        names = vars(top.base_model).get("active_adapter", top.active_adapter)  # only the tuner can name several
+    else:
+        names = next((each.active_adapter for each in top.modules() if isinstance(each, BaseTunerLayer)), [])
+    configs = getattr(top, "peft_config", {})
+    return {name: configs[name] for name in as_names(names) if name in configs}
+
+
+def configs_below(model: nn.Module) -> list[PeftConfig]:
+    """Those of the running adapters that the top stage is stacked on."""
+    if (record := record_of(model)) is None:
+        return []
+    if record.manager == "nobody":
+        return [record.adapters[name].plan.config for name in record.below]
+    configs = getattr([bare_model(model), *_peft_models(model)[1:]][-1], "peft_config", {})
+    return [configs[name] for name in record.below if name in configs]
+
+
+def _peft_models(model: nn.Module) -> list[nn.Module]:
+    return [each for each in model.modules() if isinstance(each, PEFT_MODELS)]
+
+
+def _source(model: nn.Module, config: object) -> str | None:
+    location = location_of(model, config)
+    return None if location is None else str(location)
 
 
 def check_adapters_below(model: nn.Module, config: PeftConfig, wanted: list[LowerAdapter]) -> None:
@@ -42,12 +75,14 @@ def check_adapters_below(model: nn.Module, config: PeftConfig, wanted: list[Lowe
             )
 
 
-def _prompts(record: Record) -> list[LowerAdapter]:
+def _prompts(model: nn.Module, record: Record) -> list[LowerAdapter]:
     running = [record.adapters[name] for name in record.active if name in record.adapters and record.enabled]
     found = []
     for adapter in running:
         values = (value * part.scale(name) for part in adapter.parts for name, value in part.named_parameters())
-        found.append(LowerAdapter("ADAPTION_PROMPT", adapter.name, adapter.plan.source, fingerprints(values)))
+        found.append(
+            LowerAdapter("ADAPTION_PROMPT", adapter.name, _source(model, adapter.plan.config), fingerprints(values))
+        )
     return found
 
 
@@ -64,7 +99,7 @@ def _other_methods(model: nn.Module) -> list[LowerAdapter]:
     for name, parameters in running.items():
         config, known = configs.get(name), record and record.below.get(name)
         peft_type = str(getattr(config.peft_type, "value", config.peft_type)) if config else "PEFT"
-        found.append(known or LowerAdapter(peft_type, name, source_of(config), fingerprints(parameters)))
+        found.append(known or LowerAdapter(peft_type, name, _source(model, config), fingerprints(parameters)))
     return found
 
 
@@ -82,7 +117,7 @@ def covering(model: Any, record: Record) -> Iterator[None]:
     manager, below = record.manager, record.below
     attributes = {name: vars(model).pop(name) for name in TRANSFORMERS_STATE if name in vars(model)}
     flags = [(p, p.requires_grad) for adapter in record.adapters.values() for p in adapter.parameters()]
-    record.manager, record.below = "nobody", {lower.name: lower for lower in _prompts(record)}
+    record.manager, record.below = "nobody", {lower.name: lower for lower in _prompts(model, record)}
     for adapter in record.adapters.values():
         adapter.requires_grad_(False)
     record.pinned.pin(model, record.wrappers)

@@ -1,0 +1,58 @@
+"""A folder or a Hub repository that a base or an adapter was loaded from."""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils import LocalEntryNotFoundError, tqdm
+from transformers.utils import cached_file
+
+HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+COMMIT_IN_CACHE = re.compile(r"/snapshots/([0-9a-f]{40})/")
+CONFIG_FILES = ("config.json", "adapter_config.json")
+LOCATING_OPTIONS = ("revision", "subfolder", "cache_dir")
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "disable": True})
+
+
+@dataclass(frozen=True)
+class Location:
+    path: str
+    options: dict[str, Any] = field(default_factory=dict)  # of LOCATING_OPTIONS, as `from_pretrained` takes them
+
+    def __str__(self) -> str:
+        return "/".join(filter(None, [self.path, self.options.get("subfolder")]))
+
+    def file(self, name: str, download: bool = True) -> Path | None:
+        if os.path.isdir(self.path) or not HUB_NAME.fullmatch(self.path):
+            return Path(str(self), name) if self.path and Path(str(self), name).is_file() else None
+        lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+        found = cached_file(self.path, name, **self.options, local_files_only=not download, **lenient)
+        return None if found is None else Path(found)
+
+    def cached_config(self) -> Path | None:
+        return next(filter(None, (self.file(name, download=False) for name in CONFIG_FILES)), None)
+
+    def commit(self) -> str | None:
+        """The commit that the Hub's cache has for this revision. A folder has none."""
+        config = None if os.path.isdir(self.path) else self.cached_config()
+        found = config and COMMIT_IN_CACHE.search(config.as_posix())
+        return found[1] if found else None
+
+    def folder_with(self, patterns: Iterable[str]) -> Path | None:
+        """The folder on this machine, with the files that match downloaded. None if the location is gone."""
+        if (commit := self.commit()) is not None:
+            wanted = [os.path.join(self.options.get("subfolder", ""), f"{pattern}*") for pattern in patterns]
+            cache = self.options.get("cache_dir")
+            with suppress(LocalEntryNotFoundError):  # offline, the cached files are all that there is
+                snapshot_download(self.path, revision=commit, cache_dir=cache, allow_patterns=wanted, tqdm_class=_NoBar)
+        config = self.cached_config()
+        return None if config is None else config.parent
