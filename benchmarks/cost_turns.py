@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarks.cost_workloads import Workload, now
+from trl_gqa_adapter.attention.known_code import KNOWN_LIBRARIES
 
 Seconds = dict[str, list[float]]  # for each method, one figure a round
 
@@ -39,6 +40,7 @@ class PausingCall:
     def __init__(self, workload: Workload, model: Any) -> None:
         self._workload, self._thread = workload, ThreadPoolExecutor(1)
         self._may_run, self._has_stopped = threading.Semaphore(0), threading.Semaphore(0)
+        KNOWN_LIBRARIES.add("benchmarks")  # the hook only waits, and `generate` must take its usual way
         model.get_output_embeddings().register_forward_hook(self._pause)
 
     def start(self) -> None:

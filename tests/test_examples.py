@@ -188,11 +188,14 @@ def test_lora_recipe_refuses_bad_flags(run, inputs, tmp_path, capsys, flags):
 def test_the_readmes_path_from_a_base_model_stops_at_the_end_of_a_turn(tmp_path):
     """The base ends a text with <|endoftext|>, and this template ends a turn with <|im_end|>."""
     shutil.copytree(EXAMPLES, tmp_path / "examples")
-    turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ '<|im_end|>' if m.role != 'user' }}\n{% endfor %}"
-    (tmp_path / "chat.jinja").write_text(turns + "{{ 'assistant:' if add_generation_prompt }}", encoding="utf-8")
+    template = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").chat_template
+    (tmp_path / "chat.jinja").write_text(template, encoding="utf-8")
     *_, train, export, ask = (code for _, code in readme_blocks())
-    options = 'chat_template_path="chat.jinja", learning_rate=3e-3, num_train_epochs=4'
-    train = train.replace("-Instruct", "").replace("learning_rate=1e-3, num_train_epochs=2", options)
+    train = train.replace("-Instruct", "").replace(
+        "num_train_epochs=2", 'num_train_epochs=3, chat_template_path="chat.jinja"'
+    )
+    # The base's rows for its special tokens are untrained and nearly equal, so only a trained head can choose one.
+    train = train.replace('task_type="CAUSAL_LM"', 'task_type="CAUSAL_LM", modules_to_save=["lm_head"]')
     python("-c", train, cwd=tmp_path)
     python("-m", "trl_gqa_adapter", *shlex.split(export)[1:], cwd=tmp_path)
     output = python("-c", ask.replace("max_new_tokens=24", "max_new_tokens=200"), cwd=tmp_path).stdout

@@ -28,6 +28,16 @@ def parameter_names(function: Callable[..., object]) -> tuple[str, ...]:
     return tuple(inspect.signature(function).parameters)
 
 
+def despite_checkpoints(change_state: Callable[..., None], *arguments: object) -> None:
+    """For compiled code, which may not change outside state within a checkpoint, since a recomputation would not."""
+    from torch._dynamo import utils
+
+    if hasattr(utils, "_disable_side_effect_safety_checks_for_current_subtracer"):
+        utils._disable_side_effect_safety_checks_for_current_subtracer(change_state, *arguments)
+    else:
+        change_state(*arguments)
+
+
 def has_saved_tensor_hooks() -> bool:
     """Whether offloading or a checkpoint is taking the tensors that autograd saves. Before torch 2.8, it may be."""
     top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)

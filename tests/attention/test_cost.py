@@ -1,5 +1,7 @@
 """The adapter's cost, guarded by counts."""
 
+import re
+import sys
 from collections import Counter
 from contextlib import contextmanager
 
@@ -15,7 +17,6 @@ from tiny import (
     logits,
     needs,
     pretend_trained,
-    prompt_config,
     save,
     tiny_model,
     tokens,
@@ -31,12 +32,19 @@ from trl_gqa_adapter.tuner.scale_maths import scaled
 
 @contextmanager
 def projection_calls(model):
-    """Counts calls by (projection, number of tokens)."""
+    """Counts calls by (projection, number of tokens). A hook would turn the reuse in `generate` off."""
     calls = Counter()
-    for name, module in model.named_modules():
-        if name.endswith(("q_proj", "k_proj", "v_proj", "o_proj")):
-            module.register_forward_hook(lambda _, args, out, kind=name[-6]: calls.update([(kind, out.shape[1])]))
-    yield calls
+    kinds = {module: name[-6] for name, module in model.named_modules() if re.search("[qkvo]_proj$", name)}
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code is torch.nn.Linear.forward.__code__ and frame.f_locals["self"] in kinds:
+            calls[kinds[frame.f_locals["self"]], frame.f_locals["input"].shape[1]] += 1
+
+    sys.setprofile(note)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(None)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])
@@ -96,28 +104,6 @@ def test_nothing_of_the_inputs_size_is_kept_for_the_backward_pass():
     assert large_tensors_kept() == floor
 
 
-@needs("4.46", "a cache object that a pass returns")
-@pytest.mark.parametrize("make_config", [prompt_config, v2_config])
-def test_a_loop_of_the_users_own_reuses_the_keys_while_its_cache_lasts(base, make_config):
-    model, cache = trained_adapter(base, make_config(adapter_len=5)), transformers.DynamicCache()
-
-    def decode(cache):
-        steps = [logits(model, ids, past_key_values=cache) for ids in IDS.split([1, 7, 1, 1, 1, 1], dim=1)]
-        return torch.cat(steps, 1)
-
-    with projection_calls(model) as calls:
-        decoded = decode(cache)
-        assert calls["k", 5] == 2
-    assert_near(decoded, logits(model))
-
-    pretend_trained(model)
-    cache.crop(-IDS.shape[1])
-    for each in (cache, transformers.DynamicCache()):
-        assert_near(decode(each), logits(model))
-    with model.disable_adapter():
-        assert torch.equal(logits(model), logits(base))
-
-
 def test_a_long_prompts_weights_are_not_kept_for_the_backward_pass(base):
     def bytes_kept(adapter_len):
         model, kept = trained_adapter(base, adapter_len=adapter_len), []
@@ -126,20 +112,6 @@ def test_a_long_prompts_weights_are_not_kept_for_the_backward_pass(base):
         return sum(tensor.numel() * tensor.element_size() for tensor in kept)
 
     assert bytes_kept(100) < 1.02 * bytes_kept(10)
-
-
-@needs("5.27", "continuous batching on a CPU")
-def test_generate_batch_reuses_the_keys_within_a_call_alone(base):
-    model = trained_adapter(base, v2_config(adapter_len=5))
-    settings = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1)
-    batching = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
-    with projection_calls(model) as calls:
-        for _ in range(2):
-            expected = pretend_trained(model).generate(input_ids=IDS, generation_config=settings)[:, 12:].tolist()
-            calls.clear()
-            results = model.generate_batch(IDS.tolist(), settings, continuous_batching_config=batching)
-            assert [result.generated_tokens for result in results.values()] == expected
-            assert calls["k", 5] <= 4  # without reuse, two layers and five tokens make ten
 
 
 @pytest.mark.parametrize("adapter_len", [10, 100])

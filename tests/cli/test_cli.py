@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -111,3 +112,36 @@ def test_doctor_fails_when_the_maths_is_wrong(capsys, monkeypatch):
     monkeypatch.setattr(prompt_states, "fold_prompt", heads_out_of_order)
     assert main(["doctor"]) == 1
     assert "FAILED   outputs and gradients" in capsys.readouterr().out
+
+
+def executable(file, text):
+    file.write_bytes(text.encode())
+    file.chmod(0o755)
+
+
+@pytest.mark.parametrize(
+    ("target", "output"),
+    [("./tool.py", "another"), ("./tool", "another"), ("tool", "another"), ("tool.py", "ours"), ("./plain", "a shell")],
+)
+def test_which_interpreter_runs_a_file(tmp_path, target, output):
+    executable(tmp_path / "python-of-another-environment", "#!/bin/sh\necho another")
+    for name in ("tool", "tool.py"):
+        executable(tmp_path / name, f"#!/usr/bin/env {tmp_path}/python-of-another-environment\nprint('ours')")
+    executable(tmp_path / "plain", "echo a shell")
+    assert python(*RUN, target, cwd=tmp_path).stdout == f"{output}\n"
+
+
+def test_a_first_line_that_ends_as_on_windows_is_named(tmp_path):
+    executable(tmp_path / "tool", "#!/bin/sh\r\necho hello\r\n")
+    result = python(*RUN, tmp_path / "tool", check=False)
+    assert result.returncode == 2 and "#!/bin/sh\\r" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_command_dies_of_a_closed_pipe():
+    assert python(*RUN, "sh", "-c", "kill -PIPE $$", check=False).returncode == -signal.SIGPIPE
+
+
+def test_the_console_script_finds_a_module_in_the_current_directory(tmp_path):
+    (tmp_path / "mine.py").write_text("print('found')")
+    script = Path(sys.executable).with_name("trl-gqa-adapter")
+    assert python(script, "run", "-m", "mine", cwd=tmp_path).stdout == "found\n"

@@ -172,10 +172,10 @@ def test_a_base_in_a_subfolder(out, tmp_path):
 
 
 @pytest.mark.parametrize("has_record", [True, False])
-@pytest.mark.parametrize("loader", [AutoModelForCausalLM, transformers.AutoModelForImageTextToText])
+@pytest.mark.parametrize("loader", ["AutoModelForCausalLM", "AutoModelForImageTextToText"])
 @pytest.mark.parametrize("model_type", ["gemma3", "llama4", "qwen3_5"])
 def test_a_lora_over_prompts_on_a_multimodal_checkpoint(model_type, loader, has_record, out, tmp_path):
-    stored = save(family_model(model_type), tmp_path / "base")
+    stored, loader = save(family_model(model_type), tmp_path / "base"), getattr(transformers, loader)
     lower = save(adapted(loader.from_pretrained(stored), v2_config(adapter_layers=1)), tmp_path / "lower")
     lora = lora_config(target_modules=r"(?!.*vis).*layers.*\.(v_proj|k_proj)")
     model = adapted(peft.PeftModel.from_pretrained(loader.from_pretrained(stored), lower), lora)

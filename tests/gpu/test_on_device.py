@@ -84,7 +84,7 @@ def test_a_family_as_on_the_cpu(device, tmp_path, model_type):
 
 @needs_gpu
 @each_config
-@pytest.mark.parametrize("way", ["torch.compile", "flex_attention"])
+@pytest.mark.parametrize("way", ["torch.compile", "cuda_graphs", "flex_attention"])
 def test_compiled_kernels_give_the_same_gradients(load, device, method, way):
     torch.compiler.reset()
     model, inputs = adapted(load(), method).train(), {"input_ids": IDS.to(device), "labels": IDS.to(device)}
@@ -92,8 +92,9 @@ def test_compiled_kernels_give_the_same_gradients(load, device, method, way):
     if way == "flex_attention":
         model.set_attn_implementation(way)
     else:
-        model.compile(fullgraph=True)
-    assert_near(gradients(model, **inputs), expected, 3 * TOLERANCES[torch.float32])
+        model.compile(fullgraph=True, mode="reduce-overhead" if way == "cuda_graphs" else None)
+    for _ in range(3):  # a CUDA graph is replayed from the third pass, and the adapter must count as having run
+        assert_near(gradients(model, **inputs), expected, 3 * TOLERANCES[torch.float32])
 
 
 @each_config

@@ -2,12 +2,25 @@
 
 import functools
 
+import accelerate
 import peft
 import pytest
 import torch
 import transformers
 from device_checks import TOLERANCES, adapted, each_config, installed, oracle
-from tiny import IDS, assert_near, enable_checkpointing, logits, needs, needs_gpu, save, trainable
+from tiny import (
+    IDS,
+    assert_near,
+    enable_checkpointing,
+    logits,
+    needs,
+    needs_gpu,
+    relative_error,
+    save,
+    tokens,
+    trainable,
+    v2_config,
+)
 from training import (
     PAIRS,
     QUANTIZATIONS,
@@ -20,7 +33,7 @@ from training import (
     trl_trainer,
 )
 
-from trl_gqa_adapter import NEFTuneCallback
+from trl_gqa_adapter import NEFTuneCallback, SeamError
 from trl_gqa_adapter.neftune.noise import EmbeddingNoise
 
 pytestmark = needs("4.57", "the GPU checks")
@@ -126,3 +139,53 @@ def test_neftune_under_data_parallel(load, device):
     )
     largest = (output.hidden_states[0] - clean).abs().amax((1, 2))
     assert_near(largest, 5.0 / (mask.sum(1) * clean.shape[-1]).sqrt(), 0.03)
+
+
+def skip_without_fp8():
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
+
+
+@needs_gpu
+@needs("5.27", "a backward pass through FP8Linear")
+def test_an_fp8_checkpoint_takes_ordinary_steps(load, on_device, device, tmp_path):
+    skip_without_fp8()
+    moved = []
+    for options in ({}, {"quantization_config": transformers.FineGrainedFP8Config()}):
+        model = peft.get_peft_model(load(dtype=torch.bfloat16, **options), v2_config())
+        before = logits(model.eval(), IDS.to(device))
+        plain_trainer(model, tmp_path, max_steps=1, learning_rate=1e-3, **on_device).train()
+        moved.append(relative_error(logits(model.eval(), IDS.to(device)), before))
+    assert moved[0] / 4 < moved[1] < moved[0] * 4
+
+
+@needs_gpu
+@installed("torchao")
+def test_accelerates_fp8_training_is_refused(load, device):
+    skip_without_fp8()
+    accelerator = accelerate.Accelerator(mixed_precision="fp8", kwargs_handlers=[accelerate.utils.AORecipeKwargs()])
+    model = accelerator.prepare(adapted(load(dtype=torch.bfloat16), "v2").train())
+    with pytest.raises(SeamError, match="was replaced"):
+        model(input_ids=tokens(2, 16).to(device))
+
+
+@needs_gpu
+@installed("liger_kernel")
+@needs("5.27", "a Liger that has LigerMLP")
+def test_ligers_fused_mlp_is_refused(load, device):
+    from liger_kernel.transformers import LigerMLP
+
+    base = load(dtype=torch.bfloat16)
+    base.model.layers[1].mlp = LigerMLP(base.config).to(device, torch.bfloat16)
+    with pytest.raises(SeamError, match="of layer 1 .* fused kernel"):
+        logits(adapted(base, "v2"), IDS.to(device))
+
+
+@needs_gpu
+def test_fp16_autocast_with_a_massive_activation(load, device):
+    base = load(dtype=torch.float16)
+    down = base.model.layers[0].mlp.down_proj
+    down.weight.data[:, :4] *= 0.01
+    down.register_forward_pre_hook(lambda _, args: args[0].index_fill(-1, torch.arange(4, device=device), 30000))
+    with torch.autocast("cuda", torch.float16):
+        assert logits(peft.get_peft_model(base, v2_config()), IDS.to(device)).isfinite().all()

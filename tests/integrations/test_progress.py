@@ -5,8 +5,8 @@ import warnings
 import peft
 import pytest
 import torch
-from tiny import lora_config, new_adapter, prompt_config, trained_adapter, v2_config
-from training import plain_trainer, sft_trainer
+from tiny import lora_config, needs, new_adapter, prompt_config, trained_adapter, v2_config
+from training import PAIRS, plain_trainer, sft_trainer, trl_trainer
 from transformers import TrainerCallback
 
 from trl_gqa_adapter import LlamaAdapterConfig
@@ -61,3 +61,26 @@ def test_a_resumed_run_is_judged_as_a_whole(base, tmp_path):
     plain_trainer(new_adapter(base, v2_config()), tmp_path, **options).train()
     resumed = plain_trainer(new_adapter(base, v2_config()), tmp_path, **options)
     assert not complaints(resumed, resume_from_checkpoint=str(tmp_path / "checkpoint-7"))
+
+
+@needs("4.57", "today's DPOTrainer")
+def test_only_a_supervised_run_gets_advice(base_folder, tmp_path):
+    assert complaints(sft_trainer(base_folder, tmp_path, v2_config(), learning_rate=1e-5))
+    assert not complaints(trl_trainer("DPO", base_folder, PAIRS, tmp_path, v2_config(), learning_rate=1e-5))
+
+
+@pytest.mark.parametrize("frozen", ["", "model.layers.2", "model.layers.2.self_attn.adaption"])
+def test_a_callback_may_freeze_parts(base, tmp_path, frozen):
+    class Freeze(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            model.get_base_model().get_submodule(frozen).requires_grad_(state.global_step < state.max_steps)
+
+    trainer = plain_trainer(new_adapter(base, v2_config()), tmp_path, [Freeze()], learning_rate=1e-5)
+    assert len(complaints(trainer)) == bool(frozen)
+
+
+def test_the_advice_does_not_raise_where_warnings_do(base, tmp_path, caplog):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The adapter has hardly moved")
+        plain_trainer(new_adapter(base, v2_config()), tmp_path, learning_rate=1e-5).train()
+    assert "hardly moved" in caplog.text

@@ -149,7 +149,7 @@ def test_the_prompts_keys_against_the_weights(model_type):
         logits(model)
     is_probed = families.FAMILIES[model_type] is families.KeySource.PROBE
     keys, _ = (probe_keys if is_probed else project_keys)(attention, prompt, inputs)
-    assert_near(keys, KEYS_FROM_WEIGHTS[model_type](prompt[0], attention))
+    assert_near(keys[0], KEYS_FROM_WEIGHTS[model_type](prompt[0], attention))
 
 
 @has_dispatch

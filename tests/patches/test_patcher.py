@@ -1,6 +1,7 @@
 """patch(), unpatch() and status(), and what happens when a seam is missing or bypassed."""
 
 import copy
+import inspect
 import sys
 
 import peft
@@ -26,6 +27,7 @@ from transformers.models.llama import modeling_llama
 
 from trl_gqa_adapter import SeamError, patch, status, unpatch
 from trl_gqa_adapter.compat import tuner_registry
+from trl_gqa_adapter.patches.edits import WrapFunction
 
 SEAM = "ALL_ATTENTION_FUNCTIONS" if since("4.48") else "apply_rotary_pos_emb"
 
@@ -203,3 +205,14 @@ def test_the_extended_config_is_still_a_dataclass():
     config = prompt_config(modules_to_save=["lm_head"])
     assert config.to_dict()["modules_to_save"] == ["lm_head"]
     assert copy.deepcopy(config) == config != prompt_config()
+
+
+def test_a_wrapped_generator_stays_one():
+    """From 3.13, Python warns when a function gets code of another kind."""
+
+    def numbers():
+        yield 1
+
+    edit = WrapFunction(numbers, lambda: lambda original: (each + 1 for each in original()))
+    edit.apply()
+    assert inspect.isgeneratorfunction(numbers) and list(numbers()) == [2]

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 from servers import LOOPBACK, client_of, free_port, running
-from tiny import logits, tiny_model, tokens, trained_adapter, v2_config
+from tiny import logits, pretend_trained, tiny_model, tokens, trained_adapter, v2_config
 from training import ROOT, python, word_tokenizer
 
 from trl_gqa_adapter import export
@@ -35,10 +35,12 @@ def exported(folder, model_type="llama", **config):
     return model, str(folder / "model")
 
 
-def serve(folder, model, before=None, environment=None, check=True, **options):
+def serve(folder, model, before=None, environment=None, check=True, update=None, **options):
     job = folder / "job.json"
     job.write_text(
-        json.dumps({"options": {"model": model, **OPTIONS, **options}, "prompts": PROMPTS, "before": before})
+        json.dumps(
+            {"options": {"model": model, **OPTIONS, **options}, "prompts": PROMPTS, "before": before, "update": update}
+        )
     )
     environment = {**ENVIRONMENT, "VLLM_CACHE_ROOT": str(folder / "cache"), **(environment or {})}
     result = python(ROOT / "tests/vllm_worker.py", job, environment=environment, check=check)
@@ -100,9 +102,26 @@ def test_a_layout_that_we_do_not_serve_is_refused(tmp_path):
     assert result.returncode and "Unsupported model type 'granite'" in result.stdout + result.stderr
 
 
-def test_a_prompt_that_was_not_applied_is_an_error(tmp_path):
-    result = serve(tmp_path, exported(tmp_path)[1], load_format="dummy", check=False)
-    assert result.returncode and "without its prompt" in result.stdout + result.stderr
+@pytest.mark.parametrize("load_format", ["dummy", "tensorizer"])
+def test_a_load_format_that_cannot_bring_the_prompts_is_refused(tmp_path, load_format):
+    result = serve(tmp_path, exported(tmp_path)[1], load_format=load_format, check=False)
+    assert result.returncode and f"load format '{load_format}' cannot bring" in result.stdout + result.stderr
+
+
+def test_a_prompt_that_never_arrives_is_an_error(tmp_path):
+    folder = exported(tmp_path)[1]
+    (tmp_path / "model/prompts.safetensors").unlink()
+    result = serve(tmp_path, folder, check=False)
+    assert result.returncode and "prompts.safetensors is missing" in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("way", ["reload", "one_by_one"])
+def test_new_weights_go_into_the_prompts_own_storage(tmp_path, way):
+    model, first = exported(tmp_path)
+    export(pretend_trained(model), tmp_path / "second", tokenizer=word_tokenizer())
+    served = serve(tmp_path, first, update=[way, str(tmp_path / "second")])
+    assert served["kept_storage"]
+    assert_answers_as(model, served)
 
 
 def test_the_openai_client(tmp_path):

@@ -1,6 +1,7 @@
 """Saved adapters: stock PEFT's format, the same on every release, and refused when they do not fit."""
 
 import copy
+import dataclasses
 import json
 import os
 import warnings
@@ -27,9 +28,9 @@ from tiny import (
     trained_adapter,
     v2_config,
 )
-from training import assert_same
+from training import assert_same, plain_trainer
 
-from trl_gqa_adapter import AdapterError, LlamaAdapterConfig, patch, unpatch
+from trl_gqa_adapter import AdapterError, LlamaAdapterConfig, LlamaAdapterV2Config, patch, unpatch
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -322,3 +323,21 @@ def test_a_file_that_does_not_fit_is_refused(base, tmp_path, shape, damage, matc
         assert_refused_untouched(adapted, lambda name=name: adapted.load_adapter(folder, name), match)
     if since("4.57"):
         assert_refused_untouched(other, lambda: other.load_adapter(folder), match)
+
+
+@needs("4.57", "a Trainer that saves a compiled model's adapter")
+def test_a_trainer_saves_a_compiled_model(base, tmp_path):
+    model = trained_adapter(base, v2_config(modules_to_save=["lm_head"]))
+    plain_trainer(torch.compile(model, backend="eager"), tmp_path).save_model()
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(base, str(tmp_path))), logits(model))
+
+
+@pytest.mark.parametrize("parent", [peft.AdaptionPromptConfig, LlamaAdapterConfig, LlamaAdapterV2Config])
+def test_a_subclass_with_one_more_field_loads_as_its_parent(base, parent, tmp_path):
+    config = dataclasses.make_dataclass("Mine", [("note", str, "mine")], bases=(parent,))(
+        adapter_len=3, adapter_layers=1
+    )
+    folder = save(model := trained_adapter(base, config), tmp_path)
+    with pytest.warns(UserWarning, match="note"):
+        loaded = peft.PeftModel.from_pretrained(base, folder)
+    assert torch.equal(logits(loaded), logits(model)) and type(loaded.peft_config["default"]) is parent

@@ -156,3 +156,29 @@ def test_rescaling(base, make_config):
 def test_averaging_is_refused(base):
     model = with_adapters(base)
     assert_refused_untouched(model, lambda: model.add_weighted_adapter(["default", "v2"], [1, 1], "mean"), "averaged")
+
+
+@pytest.mark.parametrize("make_config", [prompt_config, v2_config])
+@pytest.mark.parametrize("model_type", ["llama", pytest.param("olmo2", marks=needs("4.57", "a probed type"))])
+def test_a_mixed_batch_of_loras_over_a_prompt(model_type, make_config):
+    lora = lora_config(target_modules=["q_proj", "k_proj", "v_proj"])
+    model = peft.get_peft_model(trained_adapter(tiny_model(model_type), make_config()), lora)
+    model.add_adapter("other", lora)
+    pretend_trained(pretend_trained(model), "other").eval()
+    ids, names = IDS[:1].expand(3, -1), ["other", "__base__", "default"]
+    mixed, decoded = logits(model, ids, adapter_names=names), generate(model, ids, adapter_names=names)
+    for row, name in enumerate(names):
+        model.set_adapter("default" if name == "__base__" else name)
+        with model.disable_adapter() if name == "__base__" else contextlib.nullcontext():
+            assert_near(mixed[row], logits(model, ids)[row])
+            assert torch.equal(decoded[row], generate(model, ids)[row])
+
+
+@needs("0.18", "has_active_enabled_adapter", peft)
+def test_peft_knows_when_the_adapter_is_disabled(base):
+    model = trained_adapter(base)
+    with model.disable_adapter():
+        with model.disable_adapter():
+            assert not model.has_active_enabled_adapter
+        assert not model.has_active_enabled_adapter
+    assert model.has_active_enabled_adapter

@@ -119,7 +119,7 @@ def probe_keys(attention: Any, prompt: Tensor, inputs: dict[str, Any]) -> tuple[
     with without_saved_tensor_hooks():
         attention.forward(**arguments)
     check_reached_once(attention, probe.times)
-    return probe.keys[0], probe.values[0]
+    return probe.keys, probe.values
 
 
 def _no_rotation(rotation: Any, length: int) -> Any:

@@ -1,12 +1,13 @@
 """The prompts of an exported model: keys and values that were worked out once, and are now a piece of the base."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from trl_gqa_adapter.attention import reuse, seams
+from trl_gqa_adapter.attention.attendance import Attendance, Mark
 from trl_gqa_adapter.attention.prompt_states import KeyReader, PromptStates, Term
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.base_weights import execution_device
@@ -24,18 +25,25 @@ class FixedPrompt(nn.Module):
 
 
 class FixedPrompts(nn.ModuleList):
+    def __init__(self, prompts: Iterable[FixedPrompt]) -> None:
+        super().__init__(prompts)
+        self.mark = Mark()
+
     def is_active(self) -> bool:
         return True
 
     def terms(self, attention: nn.Module, inputs: dict[str, Any], read_keys: KeyReader) -> Sequence[Term]:
+        self.mark.set()
         return [reuse.reused(prompt, prompt, inputs["hidden_states"].device) for prompt in self]
 
 
-def attach(decoder: Decoder, prompts: Mapping[int, list[PromptStates]]) -> None:
+def attach(model: nn.Module, decoder: Decoder, prompts: Mapping[int, list[PromptStates]]) -> None:
     if unknown := prompts.keys() - decoder.attentions.keys():
         raise AdapterError(f"This export has a prompt for layer {min(unknown)}, which the loaded model lacks.")
+    attendance = Attendance(decoder)
     for index, of_layer in prompts.items():
         attention = decoder.attentions[index]
         attention.adaption = FixedPrompts(map(FixedPrompt, of_layer)).to(execution_device(attention))
         seams.attach(decoder, attention, [])
-    reuse.attach(decoder.owner)
+        attendance.expect(attention, attention.adaption, index, decoder.attention_name)
+    attendance.attach(model)

@@ -6,10 +6,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from trl_gqa_adapter.attention.attendance import clear_marks_within
 from trl_gqa_adapter.attention.maths import add_prompt_attention, fold_prompt
 from trl_gqa_adapter.attention.second_call import release_after_backward
 from trl_gqa_adapter.compat import parameter_names
 
+# Takes a layer, a batch of prompts and the layer's arguments. Returns keys and values of (rows, heads, tokens, width).
 KeyReader = Callable[[Any, Tensor, dict[str, Any]], tuple[Tensor, Tensor]]
 
 
@@ -50,7 +52,7 @@ class PromptStates:
 class StatesByRow:
     """A prompt for each row of a batch, or None. The rows pass for more heads, so the adapters cost one product."""
 
-    def __init__(self, rows: list[PromptStates | None]) -> None:
+    def __init__(self, rows: Sequence[PromptStates | None]) -> None:
         self.rows = rows
         self._stacked: dict[int, list[Tensor]] = {}  # by batch size, which a search can change on its way
 
@@ -70,21 +72,30 @@ class StatesByRow:
 
 
 def read_states(
-    part: Callable[[], Sequence[Tensor]], attention: nn.Module, inputs: dict[str, Any], read_keys: KeyReader
-) -> PromptStates:
-    """`part` returns its prompt and its gate."""
+    part: Callable[[], Sequence[Tensor]],
+    attention: nn.Module,
+    inputs: dict[str, Any],
+    read_keys: KeyReader,
+    rows: int = 1,
+) -> list[PromptStates]:
+    """`part` returns its prompt and its gate. The layer gets a batch with `rows` copies of the prompt."""
     hidden, (prompt, gate) = inputs["hidden_states"], part()
-    keys, values = read_keys(attention, prompt.to(hidden.device, hidden.dtype), inputs)
+    prompt = prompt.to(hidden.device, hidden.dtype)
+    keys, values = read_keys(attention, prompt if rows == 1 else prompt.repeat(rows, 1, 1), inputs)
     release_after_backward(attention, keys, values)
-    return PromptStates(keys, values, gate.to(keys.device))
+    clear_marks_within(attention)
+    gate = gate.to(keys.device)
+    if rows == 1:  # a view, whose gradient needs no kernel
+        return [PromptStates(keys.squeeze(0), values.squeeze(0), gate)]
+    return [PromptStates(*of_row, gate) for of_row in zip(keys, values, strict=True)]
 
 
 def project_keys(attention: Any, prompt: Tensor, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    shape = (prompt.shape[1], -1, attention.head_dim)
+    shape = (*prompt.shape[:2], -1, attention.head_dim)
     keys, values = attention.k_proj(prompt).view(shape), attention.v_proj(prompt).view(shape)
     if hasattr(attention, "k_norm"):
-        keys = attention.k_norm(keys[None])[0]
-    return keys.transpose(0, 1), values.transpose(0, 1)
+        keys = attention.k_norm(keys)
+    return keys.transpose(1, 2), values.transpose(1, 2)
 
 
 def input_names(attention: nn.Module) -> tuple[str, ...]:

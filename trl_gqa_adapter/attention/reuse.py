@@ -1,93 +1,70 @@
 """Keeps what an adapter works out from its own tensors, from one decoding step to the next.
 
-It lasts for one call of `generate` or `generate_batch`, or else as long as the model's own key/value cache, which goes
-stale in the same ways. Any longer, and an optimizer step, a load or an edit would outdate it.
+Nothing cheap shows that a tensor has been edited. So values are kept only within one call of `generate`, and only if
+none of the user's code can run during it: no logits processor, stopping criterion, streamer, hook or forward of theirs.
 """
 
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
+from trl_gqa_adapter.attention.known_code import has_known_global_hooks, is_known, runs_known_code
 from trl_gqa_adapter.compat import is_compiling
 
 Value = TypeVar("Value")
-Store = dict[object, Any]
 
-_thread = threading.local()  # its `store` is that of the generation or the pass in progress
-_by_cache: weakref.WeakKeyDictionary[object, Store] = weakref.WeakKeyDictionary()
-_batch_calls: dict[object, Store] = {}  # the calls of `generate_batch` in progress
+
+class Generation:
+    def __init__(self, model: nn.Module, arguments: Iterable[object]) -> None:
+        self.model, self.arguments = model, arguments
+
+    @cached_property
+    def kept(self) -> dict[object, Any] | None:
+        """None if nothing may be kept. It is worked out when first needed, so other models pay nothing."""
+        methods = (*filter(callable, vars(self.model).values()), self.model)
+        is_safe = all(map(is_known, methods)) and all(map(_is_inert, (self.model, *self.arguments)))
+        return {} if is_safe and has_known_global_hooks() else None
+
+
+def _is_inert(argument: object) -> bool:
+    """Whether `generate` runs only the libraries' code on account of this argument."""
+    if isinstance(argument, nn.Module):
+        return all(map(runs_known_code, argument.modules()))
+    if isinstance(argument, (list, tuple)) and not all(map(_is_inert, argument)):
+        return False
+    if type(argument).__module__ == "builtins" and not callable(argument):
+        return True
+    held = filter(callable, getattr(argument, "__dict__", {}).values())  # such as a function for allowed tokens
+    return is_known(argument) and all(map(is_known, held))
+
+
+class _Thread(threading.local):
+    generation: Generation | None = None
+
+
+_thread = _Thread()  # no argument leads from `generate` to the hooks, and each thread has a call of its own
 
 
 def reused(key: object, work_out: Callable[..., Value], *arguments: object) -> Value:
-    store = None if torch.is_grad_enabled() else getattr(_thread, "store", None)
-    if store is None:
+    # A compiled graph, which may be replayed in a later call, works everything out itself.
+    generation = None if is_compiling() or torch.is_grad_enabled() else _thread.generation
+    if generation is None or (kept := generation.kept) is None:
         return work_out(*arguments)
-    if key in store:
-        kept: Value = store[key]
-        return kept
-    value = work_out(*arguments)
-    if not is_compiling():  # a CUDA graph overwrites its outputs when it next runs
-        store[key] = value
+    if key not in kept:
+        kept[key] = work_out(*arguments)
+    value: Value = kept[key]
     return value
 
 
-def forget_all() -> None:
-    _by_cache.clear()
-
-
 @contextmanager
-def for_one_generation() -> Iterator[None]:
-    outer = getattr(_thread, "store", None), getattr(_thread, "is_generating", False)
-    _thread.store, _thread.is_generating = {}, True
+def for_one_generation(model: nn.Module, arguments: Iterable[object]) -> Iterator[None]:
+    outer, _thread.generation = _thread.generation, Generation(model, arguments)
     try:
         yield
     finally:
-        _thread.store, _thread.is_generating = outer
-
-
-@contextmanager
-def for_one_batch_call() -> Iterator[None]:
-    """Its passes run in another thread, and its paged cache can outlive it."""
-    _batch_calls[call := object()] = {}
-    try:
-        yield
-    finally:
-        del _batch_calls[call]
-
-
-def before_pass(decoder: nn.Module, args: object, kwargs: dict[str, Any]) -> None:
-    if is_compiling() or getattr(_thread, "is_generating", False):
-        return
-    if _batch_calls and any(type(each).__name__ == "PagedAttentionCache" for each in kwargs.values()):
-        is_recording = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # for later calls too
-        _thread.store = None if is_recording else next(reversed(_batch_calls.copy().values()), None)
-        return
-    cache = _cache_among(kwargs.values())
-    earlier = {} if cache is None else _by_cache.pop(cache, {})
-    _thread.store = None if torch.is_grad_enabled() else earlier if earlier and cache.get_seq_length() else {}
-
-
-def after_pass(decoder: nn.Module, args: object, output: object) -> None:
-    if is_compiling() or getattr(_thread, "is_generating", False):
-        return
-    store, _thread.store = getattr(_thread, "store", None), None
-    if store and (cache := _cache_among(output.values() if isinstance(output, dict) else ())) is not None:
-        _by_cache[cache] = store
-
-
-def _cache_among(values: Iterable[object]) -> Any:
-    """Only these classes tell, without waiting for the device, whether they have been emptied for a new text."""
-    return next((each for each in values if type(each).__name__.endswith("DynamicCache")), None)
-
-
-def attach(decoder: nn.Module) -> list[RemovableHandle]:
-    return [
-        decoder.register_forward_pre_hook(before_pass, with_kwargs=True),
-        decoder.register_forward_hook(after_pass, always_call=True),
-    ]
+        _thread.generation = outer

@@ -1,9 +1,11 @@
 """Runs a script, a module or a command with the patches on, in it and in every Python that it starts."""
 
 import builtins
+import errno
 import os
 import runpy
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -18,32 +20,47 @@ STARTUP = str(Path(__file__).absolute().with_name("startup"))
 
 
 def run(target: str, arguments: list[str]) -> int:
-    if _is_python_script(target):
-        return _run_script(target, arguments)
-    # An environment that was not activated has its commands beside its Python.
-    command = shutil.which(target) or shutil.which(target, path=sysconfig.get_path("scripts"))
+    command = _find_command(target)
     if command is None:
-        return _refuse(f"no such file or command: {target}")
+        return (
+            _run_script(target, arguments) if os.path.isfile(target) else _refuse(f"no such file or command: {target}")
+        )
     _turn_on()
     if os.name == "nt":  # where exec would return to the shell at once
         return subprocess.call([command, *arguments])
-    os.execv(command, [command, *arguments])
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execv(command, [command, *arguments])
+    except OSError as error:
+        if error.errno == errno.ENOEXEC:  # a shell takes a file without a #! line for one of its own
+            os.execv("/bin/sh", ["sh", command, *arguments])
+        return _refuse(f"cannot start {command}, whose first line is {_first_line(command)!r}: {error.strerror}")
 
 
-def _is_python_script(path: str) -> bool:
-    if not os.path.isfile(path):
-        return False
+def _find_command(target: str) -> str | None:
+    """The file that a shell would start, unless the target is a Python script for this Python to run."""
+    is_here = os.path.isfile(target)
+    if target.endswith(".py") and is_here and (os.name == "nt" or os.sep not in target or not _has_shebang(target)):
+        return None
+    # An environment that was not activated has its commands beside its Python.
+    found = shutil.which(target) or shutil.which(target, path=sysconfig.get_path("scripts"))
+    return found or (shutil.which(os.path.abspath(target)) if is_here else None)
+
+
+def _has_shebang(path: str) -> bool:
+    return _first_line(path).startswith("#!")
+
+
+def _first_line(path: str) -> str:
     with open(path, "rb") as file:
-        first_line = file.readline(256)
-    names_python = first_line.startswith(b"#!") and b"python" in first_line
-    return path.endswith(".py") or names_python or not os.access(path, os.X_OK)
+        return file.readline(256).decode(errors="replace")
 
 
 def _run_script(script: str, arguments: list[str]) -> int:
     path = os.path.abspath(script)
     sys.argv = [script, *arguments]
-    if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.path.dirname(os.path.realpath(script))
+    _search_first(os.path.dirname(os.path.realpath(script)))
     _turn_on()
     # runpy.run_path would make __file__ relative, and put our own __main__ back before the script's atexit hooks run.
     loader = SourceFileLoader("__main__", path)
@@ -55,12 +72,19 @@ def _run_script(script: str, arguments: list[str]) -> int:
 
 def run_module(name: str, arguments: list[str]) -> int:
     sys.argv = ["-m", *arguments]
+    _search_first(os.getcwd())
     _turn_on()
     parts = name.split(".")
     if not all(parts) or not all(util.find_spec(".".join(parts[: depth + 1])) for depth in range(len(parts))):
         return _refuse(f"no module named {name}")
     runpy.run_module(name, run_name="__main__", alter_sys=True)
     return 0
+
+
+def _search_first(folder: str) -> None:
+    """As Python would for the target, in place of the folder that it chose for us."""
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = folder
 
 
 def _turn_on() -> None:

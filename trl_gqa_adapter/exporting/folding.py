@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from trl_gqa_adapter.compat import uncompiled
 from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.models.copies import shallow_copy, with_own_weights
 from trl_gqa_adapter.models.decoder import base_of, unwrapped
 from trl_gqa_adapter.tuner import extra_modules
 from trl_gqa_adapter.tuner.part import Part, PartPlan
@@ -59,7 +60,7 @@ class Folding:
         module = self.stand_ins.get(module, module)
         if isinstance(module, BaseTunerLayer):
             return self._with_other_method(module, prefix, folds)
-        plain = _shallow_copy(module)
+        plain: nn.Module = shallow_copy(module)
         children = {name: child for name, child in module._modules.items() if child is not None and name != "adaption"}
         if isinstance(module, nn.ModuleList) and layers is not None:
             layers += [(f"{prefix}{name}.", child) for name, child in children.items()]
@@ -68,7 +69,7 @@ class Folding:
             name: self._plain(child, f"{prefix}{name}.", layers, folds) for name, child in children.items()
         }
         if folds and module in self.parts:
-            self._give_own_weights(plain)
+            plain = with_own_weights(plain, self.dtype)
             for plan, part in self.parts[module]:
                 replace(plan, host=plain).prepare_fold(part)()
         return plain
@@ -89,29 +90,14 @@ class Folding:
                 raise AdapterError(f"{prefix[:-1]} holds a merged adapter that is disabled. Call unmerge_adapter().")
             return plain
         if folds and names:
-            self._give_own_weights(plain)
-            twin = _shallow_copy(layer)
+            plain = with_own_weights(plain, self.dtype)
+            twin = shallow_copy(layer)
             twin.base_layer, twin.merged_adapters, twin._caches = plain, [], {}
             try:
                 twin.merge(adapter_names=names)
             except (NotImplementedError, RuntimeError) as error:
                 raise AdapterError(f"Cannot fold {prefix[:-1]}, since PEFT cannot merge it: {error}") from error
         return plain
-
-    def _give_own_weights(self, plain: nn.Module) -> None:
-        for module in plain.modules():
-            for name, weight in list(module.named_parameters(recurse=False)):
-                is_widened = self.dtype is not None and self.dtype.itemsize > weight.element_size()
-                dtype = self.dtype if is_widened and weight.is_floating_point() else weight.dtype
-                module._parameters[name] = nn.Parameter(weight.detach().to(dtype, copy=True), requires_grad=False)
-
-
-def _shallow_copy(module: nn.Module) -> Any:
-    twin = module.__new__(type(module))  # `copy.copy` refuses a module with a parametrization
-    vars(twin).update(vars(module))
-    vars(twin).pop("forward", None)  # a replaced one is bound to the original
-    twin._parameters, twin._modules = dict(module._parameters), dict(module._modules)
-    return twin
 
 
 def _tensors(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:

@@ -14,10 +14,9 @@ from trl_gqa_adapter.models.base_weights import vocabulary_size
 from trl_gqa_adapter.models.history import base_location, tokenizer_of
 from trl_gqa_adapter.storage.base_record import model_class_name, stored_config, was_resized
 from trl_gqa_adapter.tuner.config import LlamaAdapterV2Config, is_prompt_config
-from trl_gqa_adapter.tuner.layer import as_names
 from trl_gqa_adapter.tuner.peft_tuner import tuner_of
 from trl_gqa_adapter.tuner.record import record_of
-from trl_gqa_adapter.tuner.stacking import adapters_below
+from trl_gqa_adapter.tuner.stacking import active_configs, adapters_below
 
 TAGS = ["llama-adapter", "trl_gqa_adapter"]
 HEADING = "## Quick start"
@@ -40,7 +39,7 @@ def for_trainer(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs
 
 def _amend(model: Any, folder: str, repository: str | None) -> None:
     model, file = uncompiled(model), Path(folder, "README.md")
-    if record_of(model) is None or not getattr(model, "peft_config", None) or not file.is_file():
+    if record_of(model) is None or not active_configs(model) or not file.is_file():
         return
     card = ModelCard.load(file)
     card.data.tags = sorted({*(card.data.get("tags") or ()), *TAGS})
@@ -53,8 +52,8 @@ def _amend(model: Any, folder: str, repository: str | None) -> None:
 
 def _quick_start(model: Any, place: str) -> str:
     is_wrapped = isinstance(model, peft.PeftModel)
-    name = as_names(model.active_adapter if is_wrapped else model.active_adapters())[0]
-    config, base = model.peft_config[name], model.get_base_model() if is_wrapped else model
+    name, config = next(iter(active_configs(model).items()))
+    base = model.get_base_model() if is_wrapped else model
     method = "LLaMA-Adapter V2" if isinstance(config, LlamaAdapterV2Config) else "LLaMA-Adapter"
     method = method if is_prompt_config(config) else "an adapter over LLaMA-Adapter"
     lower = adapters_below(model if (tuner := tuner_of(model)) is None else tuner.model, config) if is_wrapped else []

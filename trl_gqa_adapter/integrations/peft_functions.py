@@ -42,6 +42,8 @@ def get_state_dict(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     if adapter is None or model is None:
         return original(*args, **kwargs)
     state_dict = model.state_dict() if named.get("state_dict") is None else named["state_dict"]
+    if model is uncompiled(model):  # Trainer takes the state dict from the compiled model, and saves the inner one
+        state_dict = {key.removeprefix("_orig_mod."): tensor for key, tensor in state_dict.items()}
     saved = saved_tensors(model, adapter, state_dict)
     without_parts = {key: tensor for key, tensor in state_dict.items() if ".adaption." not in key}
     with without_own_saving(adapter.wrappers):

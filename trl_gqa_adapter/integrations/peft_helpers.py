@@ -5,7 +5,6 @@ from typing import Any
 
 import peft
 
-from trl_gqa_adapter.attention import reuse
 from trl_gqa_adapter.compat import named_arguments, uncompiled
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.integrations.peft_functions import checked_names_below
@@ -35,8 +34,7 @@ def hotswap_adapter(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
         raise AdapterError(f"{source} is of another method than {name!r}, or trains other tokens. Use load_adapter().")
     checked_names_below(model if (tuner := tuner_of(model)) is None else tuner.model, new)
     peft.set_peft_model_state_dict(model, read_tensors(source, named), adapter_name=name)  # which checks all the rest
-    note_load(model, present, source, named)
-    return reuse.forget_all()
+    return note_load(model, present, source, named)
 
 
 def rescale_adapter_scale(original: Callable[..., Iterator[None]], *args: Any, **kwargs: Any) -> Iterator[None]:
@@ -53,9 +51,7 @@ def rescale_adapter_scale(original: Callable[..., Iterator[None]], *args: Any, *
     try:
         for part in strengths:
             part.strength *= multiplier
-        reuse.forget_all()
         yield from original(*args, **kwargs) if has_siblings else [None]
     finally:
         for part, strength in strengths.items():
             part.strength = strength
-        reuse.forget_all()

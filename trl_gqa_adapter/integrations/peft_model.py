@@ -108,17 +108,20 @@ def switch_wrappers(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 
 def disable_adapter(original: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     tuner = tuner_of(model)
-    return original(model, *args, **kwargs) if tuner is None else _disabled(tuner)
+    return original(model, *args, **kwargs) if tuner is None else _disabled(model, tuner)
 
 
 @contextmanager
-def _disabled(tuner: AdaptionPromptTuner) -> Iterator[None]:
+def _disabled(model: nn.Module, tuner: AdaptionPromptTuner) -> Iterator[None]:
     """PEFT's own turns the adapter back on when an inner block ends."""
     was_enabled = tuner.own_record().enabled and tuner.reference not in tuner.own_record().active
     tuner.disable_adapter_layers()
+    flag = {name: vars(model)[name] for name in vars(model).keys() & {"_adapters_disabled"}}  # from peft 0.18
+    vars(model).update(dict.fromkeys(flag, True))
     try:
         yield
     finally:
+        vars(model).update(flag)
         if was_enabled:
             tuner.enable_adapter_layers()
 

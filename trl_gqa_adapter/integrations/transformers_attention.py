@@ -3,19 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from trl_gqa_adapter.attention.reuse import for_one_batch_call, for_one_generation
-
-
-def generate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with for_one_generation():
-        return original(*args, **kwargs)
+from trl_gqa_adapter.attention.reuse import for_one_generation
 
 
-def generate_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with for_one_batch_call():
-        return original(*args, **kwargs)
+def generate(original: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("custom_generate"):  # a loop that is not transformers' own
+        return original(model, *args, **kwargs)
+    with for_one_generation(model, (*args, *kwargs.values())):
+        return original(model, *args, **kwargs)
 
 
 def stock_attribute(name: str) -> property:

@@ -54,7 +54,7 @@ def from_pretrained(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
             tensors = load_file(block["file"])
         except SafetensorError as error:
             raise AdapterError(f"{block['file']} is truncated or corrupt: {error}") from error
-        fixed_prompts.attach(find_supported_decoder(model), exported.read_prompts(block, tensors.items()))
+        fixed_prompts.attach(model, find_supported_decoder(model), exported.read_prompts(block, tensors.items()))
     return result
 
 

@@ -14,13 +14,12 @@ from trl_gqa_adapter.models.decoder import find_supported_decoder
 from trl_gqa_adapter.models.locations import Location
 from trl_gqa_adapter.storage.keys import plain_key
 from trl_gqa_adapter.storage.tensor_file import read_tensors
-from trl_gqa_adapter.tuner.config import OWN_CONFIGS, AdaptionPromptConfig, LlamaAdapterConfig, is_prompt_config
+from trl_gqa_adapter.tuner.config import AdaptionPromptConfig, LlamaAdapterConfig, is_prompt_config, own_configs
 from trl_gqa_adapter.tuner.in_place import delete_in_place
 from trl_gqa_adapter.tuner.peft_tuner import tuner_of
 from trl_gqa_adapter.tuner.record import record_of
 
-METHODS: dict[str, type[AdaptionPromptConfig]] = {"adaption_prompt": AdaptionPromptConfig}
-METHODS |= {config.saved_as: config for config in OWN_CONFIGS}
+METHODS: dict[str, type[AdaptionPromptConfig]] = {"adaption_prompt": AdaptionPromptConfig, **own_configs()}
 SIZE_KEYS = {"gqa_adapter_len": "adapter_len", "gqa_adapter_layers": "adapter_layers"}
 TASKS = {"ForSequenceClassification": "SEQ_CLS", "ForTokenClassification": "TOKEN_CLS"}
 REQUEST = "_gqa_request"  # on the config, since a script may copy that

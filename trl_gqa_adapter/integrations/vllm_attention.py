@@ -10,8 +10,7 @@ from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.models.utils import extract_layer_index
 
 from trl_gqa_adapter.attention.maths import add_prompt_attention, fold_prompt
-from trl_gqa_adapter.attention.prompt_states import PromptStates
-from trl_gqa_adapter.errors import SeamError, UnsupportedModelError, installed_version
+from trl_gqa_adapter.errors import AdapterError, SeamError, UnsupportedModelError, installed_version
 from trl_gqa_adapter.models.families import VLLM_TYPES
 from trl_gqa_adapter.storage import exported
 
@@ -19,21 +18,40 @@ USE_TRANSFORMERS = "Serve it with transformers, or train with LlamaAdapterV2Conf
 
 
 class FoldedPrompt(nn.Module):
-    """Scaled keys and gated values for this rank's query heads."""
+    """Scaled keys and gated values for this rank's query heads.
 
-    def __init__(self, states: PromptStates, layer: Any, config: Any, device: torch.device) -> None:
+    They are allocated once and then overwritten, since a CUDA graph reads them by their address.
+    """
+
+    def __init__(self, length: int, layer: Any, config: Any) -> None:
         super().__init__()
-        heads, own = config.num_attention_heads, layer.num_heads
-        widths = (states.keys.shape[-1], states.values.shape[-1])
-        if own * get_tensor_model_parallel_world_size() != heads or widths != (layer.head_size, layer.head_size_v):
+        self.heads, self.scale = config.num_attention_heads, layer.impl.scale
+        if layer.num_heads * get_tensor_model_parallel_world_size() != self.heads:
             reason = f"vLLM lays out the heads of {layer.layer_name} in another way"
             raise UnsupportedModelError(config.model_type, reason, USE_TRANSFORMERS)
-        folded = fold_prompt(
-            states.keys, states.values, states.gate.expand(heads), heads, layer.dtype, layer.impl.scale
-        )
-        for name, tensor in zip(("keys", "values"), folded, strict=True):
-            share = tensor.narrow(0, get_tensor_model_parallel_rank() * own, own)
-            self.register_buffer(name, share.to(device, copy=True), persistent=False)
+        self.keys = torch.zeros(layer.num_heads, length, layer.head_size, dtype=layer.dtype)
+        self.values = torch.zeros(layer.num_heads, length, layer.head_size_v, dtype=layer.dtype)
+        # Sleep mode saves buffers. But a reload takes them off the module while it runs, so they have two names.
+        self.register_buffer("kept_keys", self.keys, persistent=False)
+        self.register_buffer("kept_values", self.values, persistent=False)
+        self.received: dict[str, Tensor] = {}
+
+    def has_received(self, key: str) -> bool:
+        return key.rpartition(".")[2] in self.received
+
+    @torch.no_grad()
+    def receive(self, key: str, tensor: Tensor) -> None:
+        """Its three tensors can come in any order, in several calls, and again."""
+        name = key.rpartition(".")[2]
+        fits = len(tensor) in (1, self.heads) if name == "gate" else tensor.shape[1:] == getattr(self, name).shape[1:]
+        if not fits or not tensor.isfinite().all():
+            raise AdapterError(f"{key} is not finite, or its shape {tuple(tensor.shape)} does not fit this model.")
+        self.received[name] = tensor.to("cpu", copy=True)  # a streaming loader reuses its buffer
+        if len(self.received) == len(exported.STATE_NAMES):
+            keys, values, gate = (self.received[name] for name in exported.STATE_NAMES)
+            folded = fold_prompt(keys, values, gate.expand(self.heads), self.heads, self.keys.dtype, self.scale)
+            for own, of_all_ranks in zip((self.keys, self.values), folded, strict=True):
+                own.copy_(of_all_ranks.narrow(0, get_tensor_model_parallel_rank() * len(own), len(own)))
 
 
 class PromptedAttention(Attention):
@@ -61,35 +79,33 @@ def expect_prompts(model: Any, config: Any, block: Mapping[str, Any], has_some_l
         reason = f"vLLM has no plain attention in layer {min(wanted - found.keys())}"
         raise UnsupportedModelError(config.model_type, reason, USE_TRANSFORMERS)
     layers = {index: found[index] for index in wanted & found.keys()}
-    for layer in layers.values():
-        layer.__class__, layer.prompts = PromptedAttention, nn.ModuleList()
+    receivers: dict[str, FoldedPrompt | None] = dict.fromkeys(exported.listed_keys(block))  # None: on another rank
+    for index, layer in layers.items():
+        prompts = [FoldedPrompt(length, layer, config) for length in block["prompt_lengths"][str(index)]]
+        layer.__class__, layer.prompts = PromptedAttention, nn.ModuleList(prompts)
         layer.prompt_softcap = getattr(config, "attn_logit_softcapping", None)
+        for number, prompt in enumerate(prompts):
+            receivers |= dict.fromkeys(exported.keys_of(index, number), prompt)
     load_weights = model.load_weights
 
-    def load_with_prompts(weights: Iterable[tuple[str, Tensor]]) -> object:
-        tensors: list[tuple[str, Tensor]] = []
-        loaded = load_weights(_setting_prompts_aside(weights, tensors))
-        device = next(model.parameters()).device
-        if tensors or not all(layer.prompts for layer in layers.values()):  # a later update may leave them out
-            prompts = exported.read_prompts(block, tensors)
-            for index, layer in layers.items():
-                layer.prompts = nn.ModuleList(FoldedPrompt(states, layer, config, device) for states in prompts[index])
-        return loaded
-
     def check_first_pass(*_: object) -> None:
+        if absent := [key for key, prompt in receivers.items() if prompt and not prompt.has_received(key)]:
+            raise AdapterError(f"vLLM has not loaded {absent[0]}. {exported.PROMPTS_FILE} is missing, or lacks it.")
         if skipped := [layer.layer_name for layer in layers.values() if not layer.has_applied_prompts]:
             raise SeamError(f"vLLM {installed_version('vllm')} ran {skipped[0]} without its prompt. {USE_TRANSFORMERS}")
         check.remove()
 
-    model.load_weights = load_with_prompts
+    model.load_weights = lambda weights: load_weights(_taking_prompts(weights, receivers))
     check = model.register_forward_hook(check_first_pass)
 
 
-def _setting_prompts_aside(
-    weights: Iterable[tuple[str, Tensor]], prompts: list[tuple[str, Tensor]]
+def _taking_prompts(
+    weights: Iterable[tuple[str, Tensor]], receivers: Mapping[str, FoldedPrompt | None]
 ) -> Iterator[tuple[str, Tensor]]:
     for key, tensor in weights:
-        if exported.is_prompt_key(key):
-            prompts.append((key, tensor.clone()))  # a streaming loader reuses its buffer
-        else:
+        if not exported.is_prompt_key(key):
             yield key, tensor
+        elif key not in receivers:
+            raise AdapterError(f"The weights hold {key}, which the served model's config.json does not list.")
+        elif (prompt := receivers[key]) is not None:
+            prompt.receive(key, tensor)

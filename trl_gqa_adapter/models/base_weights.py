@@ -11,24 +11,26 @@ from transformers import PretrainedConfig, PreTrainedModel
 from trl_gqa_adapter.models.decoder import base_of
 from trl_gqa_adapter.models.norms import listed_offset
 from trl_gqa_adapter.models.shards import gathered, is_dtensor, whole
+from trl_gqa_adapter.models.sites import is_transposed, widths_of
 
 INPUT_NORM_NAMES = ("input_layernorm", "operator_norm", "attention_layernorm", "attention_norm", "ln_1", "norm")
+FP8_SCALE_NAMES = ("weight_scale_inv", "weight_scale")  # despite the first one's name, both multiply
 SAMPLED_ROWS = 64
 USUAL_WEIGHT_SIZE = 0.02
 
 
 def compute_dtype(model: nn.Module) -> torch.dtype:
     """Read off the plain parameters: a quantized weight's dtype is that of its storage."""
-    plain = (p.dtype for p in model.parameters() if type(p) is nn.Parameter and p.is_floating_point())
-    return next(plain, torch.float32)
+    return next((weight.dtype for weight in model.parameters() if _is_unquantized(weight)), torch.float32)
+
+
+def _is_unquantized(weight: Tensor) -> bool:
+    return type(weight) is nn.Parameter and weight.is_floating_point() and weight.element_size() > 1
 
 
 def has_plain_weights(module: nn.Module) -> bool:
     """Whether the module's own parameters hold their true values, and are not quantized, sharded or offloaded."""
-    weights = module.parameters(recurse=False)
-    return all(
-        type(p) is nn.Parameter and p.is_floating_point() and p.element_size() > 1 and not p.is_meta for p in weights
-    )
+    return all(_is_unquantized(weight) and not weight.is_meta for weight in module.parameters(recurse=False))
 
 
 def vocabulary_size(config: PretrainedConfig) -> int:
@@ -108,13 +110,27 @@ def _readable_weight(projection: Any) -> Tensor | None:
     if not isinstance(getattr(projection, "weight", None), Tensor) or projection.weight.is_meta:
         return None
     matrix = _dequantized(projection)
-    shape = (getattr(projection, "out_features", None), getattr(projection, "in_features", None))
-    return matrix if matrix is not None and matrix.shape == shape else None
+    matrix = matrix.T if matrix is not None and is_transposed(projection) else matrix
+    return matrix if matrix is not None and matrix.shape[::-1] == widths_of(projection) else None
+
+
+def _times_its_scales(codes: Tensor, projection: nn.Module) -> Tensor | None:
+    """An FP8 weight has a scale for the whole of it, for each row, or for each block."""
+    scales = next((each for name in FP8_SCALE_NAMES if (each := _values(projection, name)) is not None), None)
+    if scales is None or codes.dim() != 2 or not scales.is_floating_point():
+        return None
+    scales = scales.float().reshape(len(scales) if scales.dim() else 1, -1)
+    sizes = [math.ceil(size / count) for size, count in zip(codes.shape, scales.shape, strict=True)]
+    rows, columns = getattr(projection, "block_size", None) or sizes
+    by_element = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: len(codes), : codes.shape[1]]
+    return codes.float() * by_element if by_element.shape == codes.shape else None
 
 
 def _dequantized(projection: Any) -> Tensor | None:
     weight = projection.weight
     state = getattr(weight, "quant_state", None)
+    if weight.is_floating_point() and weight.element_size() == 1:
+        return _times_its_scales(whole(weight), projection)
     # bitsandbytes quantizes a weight when it reaches its device, so one of its classes can still hold plain floats.
     if is_dtensor(weight):
         return whole(weight) if weight.is_floating_point() else None

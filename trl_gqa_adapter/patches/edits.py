@@ -105,7 +105,8 @@ class WrapFunction:
 
     def apply(self) -> None:
         self.function.__kwdefaults__ = {"_trl_gqa_adapter": self}
-        self.function.__code__ = _forward_call.__code__
+        is_generator = inspect.isgeneratorfunction(self.original)  # from 3.13, Python warns if that changes
+        self.function.__code__ = (_forward_generator if is_generator else _forward_call).__code__
         vars(self.function)["__wrapped__"] = self.original  # for inspect.signature
 
     def undo(self) -> None:
@@ -116,6 +117,10 @@ class WrapFunction:
 
 def _forward_call(*args: Any, _trl_gqa_adapter: WrapFunction, **kwargs: Any) -> Any:
     return _trl_gqa_adapter.find_wrapper()(_trl_gqa_adapter.original, *args, **kwargs)
+
+
+def _forward_generator(*args: Any, _trl_gqa_adapter: WrapFunction, **kwargs: Any) -> Iterator[object]:
+    yield from _trl_gqa_adapter.find_wrapper()(_trl_gqa_adapter.original, *args, **kwargs)
 
 
 def add_dataclass_fields(stock: type, fields: list[tuple[str, Any, Any]]) -> Iterator[Edit]:

@@ -36,8 +36,6 @@ def expose_plain_prompts(modeling: ModuleType) -> Iterator[Edit]:
 def scope_generation(module: ModuleType) -> Iterator[Edit]:
     mixin = require(module, "GenerationMixin")
     yield WrapAttribute(mixin, "generate", lambda: wrappers.transformers_attention.generate)
-    if hasattr(mixin, "generate_batch"):
-        yield WrapAttribute(mixin, "generate_batch", lambda: wrappers.transformers_attention.generate_batch)
 
 
 def manage_adapters(module: ModuleType) -> Iterator[Edit]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from types import ModuleType
 
 from trl_gqa_adapter import integrations as wrappers
-from trl_gqa_adapter.patches.edits import Edit, Patch, WrapFunction, own_function
+from trl_gqa_adapter.patches.edits import Edit, Patch, WrapAttribute, WrapFunction, own_function
 from trl_gqa_adapter.patches.for_transformers import EXPORTED_CONFIG
 
 
@@ -14,8 +14,19 @@ def load_prompts(module: ModuleType) -> Iterator[Edit]:
         yield WrapFunction(own_function(module, "initialize_model"), lambda: wrappers.vllm_loading.initialize_model)
 
 
+def check_load_format(module: ModuleType) -> Iterator[Edit]:
+    if hasattr(module, "VllmConfig"):
+        yield WrapAttribute(module.VllmConfig, "__post_init__", lambda: wrappers.vllm_loading.check_config)
+
+
 PATCHES = [
     EXPORTED_CONFIG,
+    Patch(
+        "vllm.load_format",
+        "refuses the load formats that would serve an exported model without its prompts",
+        ["vllm.config.vllm"],
+        check_load_format,
+    ),
     Patch(
         "vllm.prompts",
         "adds an exported model's prompts to its attention layers",

@@ -94,10 +94,10 @@ def _check_plain_softmax(call: Recorder, tolerance: float) -> None:
 def _check_own_keys(call: Recorder, tolerance: float) -> None:
     hidden = call.inputs["hidden_states"]
     keys, values = dispatch_seam.probe_keys(call.attention, hidden, call.inputs)
-    if _error(values, call.values[0]) > tolerance:
+    if _error(values, call.values) > tolerance:
         raise WrongLayoutError("a layer's keys and values do not come from its input alone")
     flipped = dispatch_seam.probe_keys(call.attention, hidden.flip(1), call.inputs)
-    if max(_error(flipped[0].flip(1), keys), _error(flipped[1].flip(1), values)) > tolerance:
+    if max(_error(flipped[0].flip(2), keys), _error(flipped[1].flip(2), values)) > tolerance:
         raise WrongLayoutError("a token's keys or values depend on its position or its neighbours, rotation aside")
 
 

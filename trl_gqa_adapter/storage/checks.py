@@ -67,14 +67,19 @@ def _take_parts(plan: Plan, tensors: dict[str, Tensor]) -> list[dict[str, Tensor
             "was made for a base of another depth, or with other adapter_layers."
         )
     places = [{name: f"{part.index}.{part.path}.{name}" for name in part.shapes()} for part in plan.parts]
+    stand_ins = [part.values_if_absent() for part in plan.parts]
+    optional = [each for each, values in zip(places, stand_ins, strict=True) if values is not None]
+    if not any(place in by_place for each in optional for place in each.values()):
+        for each in optional:
+            each.clear()
     absent = [place.split(".") for each in places for place in each.values() if place not in by_place]
     if absent:
         listed = ", ".join(f"{name} of layer {index} ({'.'.join(path)})" for index, *path, name in absent[:4])
         raise AdapterError(f"Adapter tensors are missing: {listed}{', and more' if len(absent) > 4 else ''}.")
     found = []
-    for part, each in zip(plan.parts, places, strict=True):
-        found.append({name: tensors.pop(by_place[place]) for name, place in each.items()})
-        for name, shape in part.shapes().items():
+    for part, each, stand_in in zip(plan.parts, places, stand_ins, strict=True):
+        found.append({name: tensors.pop(by_place[place]) for name, place in each.items()} or stand_in or {})
+        for name, shape in part.shapes().items() if each else ():
             _check_values(by_place[each[name]], found[-1][name])
             if tuple(found[-1][name].shape) != shape:
                 raise AdapterError(

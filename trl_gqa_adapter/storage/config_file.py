@@ -10,12 +10,12 @@ from typing import Any
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.storage.base_record import BaseRecord
 from trl_gqa_adapter.tuner.config import (
-    OWN_CONFIGS,
     AdaptionPromptConfig,
     OwnConfig,
     PeftConfig,
     has_extra_modules,
     is_prompt_config,
+    own_configs,
 )
 from trl_gqa_adapter.tuner.lower_adapters import LowerAdapter
 
@@ -41,15 +41,7 @@ def _own_fields(config_class: type[OwnConfig]) -> list[str]:
 
 
 EXTRA_FIELDS = ("modules_to_save", "trainable_token_indices")
-BLOCK_KEYS = {
-    "format",
-    "peft_type",
-    "below",
-    "base",
-    "target_modules",
-    *EXTRA_FIELDS,
-    *(cls.saved_as for cls in OWN_CONFIGS),
-}
+BLOCK_KEYS = {"format", "peft_type", "below", "base", "target_modules", *EXTRA_FIELDS}
 
 
 def involves_prompts(config: object) -> bool:
@@ -99,7 +91,7 @@ def to_saved(fields: Fields, config: PeftConfig) -> Fields:
     if is_prompt_config(config):
         block = {name: value for name in EXTRA_FIELDS if (value := fields.pop(name, None))}
         if isinstance(config, OwnConfig):
-            block[config.saved_as] = {name: fields.pop(name) for name in _own_fields(type(config))}
+            block[config.saved_as] = {name: fields.pop(name) for name in _own_fields(config.saved_class())}
         if has_extra_modules(config) or (isinstance(config, OwnConfig) and not config.stock_peft_can_load()):
             block["target_modules"], fields["target_modules"] = config.target_modules, NOT_FOR_STOCK
             fields[NAMES_US] = True
@@ -139,7 +131,7 @@ def with_block_applied(config: PeftConfig) -> PeftConfig:
     if not is_prompt_config(config):
         return config
     fields = dataclasses.asdict(config) | {name: block[name] for name in EXTRA_FIELDS if name in block}
-    own = next((cls for cls in OWN_CONFIGS if cls.saved_as in block), None)
+    own = next((cls for cls in own_configs().values() if cls.saved_as in block), None)
     return AdaptionPromptConfig(**fields) if own is None else own(**fields, **_own_entry(block, own))
 
 
@@ -168,9 +160,9 @@ def _checked_block(fields: Fields) -> Fields:
         return block
     if (version := block.get("format")) not in (1, 2):
         raise AdapterError(f"This adapter has format {version!r}, and we read 1 and 2. Upgrade trl_gqa_adapter.")
-    if unknown := block.keys() - BLOCK_KEYS:
+    if unknown := block.keys() - BLOCK_KEYS - own_configs().keys():
         raise AdapterError(f"The block {where} has unknown keys, {sorted(unknown)}. Upgrade trl_gqa_adapter.")
-    saved_configs = [cls for cls in OWN_CONFIGS if cls.saved_as in block]
+    saved_configs = [cls for cls in own_configs().values() if cls.saved_as in block]
     entries = [(cls.saved_as, _own_entry(block, cls), _own_fields(cls)) for cls in saved_configs]
     entries += [("below", lower, _field_names(LowerAdapter)) for lower in block.get("below") or ()]
     for key, entry, names in entries:

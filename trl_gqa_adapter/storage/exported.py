@@ -29,10 +29,10 @@ def block_of(config: object) -> dict[str, Any] | None:
 
 def write_prompts(folder: Path, prompts: Prompts) -> None:
     tensors = {
-        _key(layer, number, name): getattr(states, name).to("cpu", copy=True).contiguous()
+        key: getattr(states, name).to("cpu", copy=True).contiguous()
         for layer, of_layer in prompts.items()
         for number, states in enumerate(of_layer)
-        for name in STATE_NAMES
+        for key, name in zip(keys_of(layer, number), STATE_NAMES, strict=True)
     }
     if diverged := next((key for key, tensor in tensors.items() if not tensor.isfinite().all()), None):
         raise AdapterError(f"{diverged} would hold NaN or inf. The run diverged, or the dtype is too narrow.")
@@ -70,7 +70,7 @@ def read_prompts(block: Mapping[str, Any], tensors: Iterable[tuple[str, Tensor]]
     rest, prompts = dict(tensors), defaultdict(list)
     for layer, lengths in block["prompt_lengths"].items():
         for number, length in enumerate(lengths):
-            keys = [_key(layer, number, name) for name in STATE_NAMES]
+            keys = keys_of(layer, number)
             if missing := [key for key in keys if key not in rest]:
                 raise AdapterError(f"This export's {PROMPTS_FILE} is missing, or lacks {missing[0]}.")
             values = [rest.pop(key) for key in keys]
@@ -84,5 +84,11 @@ def read_prompts(block: Mapping[str, Any], tensors: Iterable[tuple[str, Tensor]]
     return dict(prompts)
 
 
-def _key(layer: int | str, number: int, name: str) -> str:
-    return f"{KEY}.layers.{layer}.{number}.{name}"
+def keys_of(layer: int | str, number: int) -> list[str]:
+    """Those of one prompt's tensors, in the order of STATE_NAMES."""
+    return [f"{KEY}.layers.{layer}.{number}.{name}" for name in STATE_NAMES]
+
+
+def listed_keys(block: Mapping[str, Any]) -> list[str]:
+    lengths = block["prompt_lengths"]
+    return [key for layer in lengths for number in range(len(lengths[layer])) for key in keys_of(layer, number)]

@@ -8,7 +8,6 @@ holds, or by code that sees a tensor on its way, and `BeforeBackbone` rules out 
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,13 +15,11 @@ from torch import Tensor, nn
 from torch.nn.modules import module as global_hooks
 from torch.utils.hooks import RemovableHandle
 
+from trl_gqa_adapter.attention.known_code import KNOWN_LIBRARIES, has_known_global_hooks, runs_known_code
 from trl_gqa_adapter.compat import checkpointed_layer, has_saved_tensor_hooks, is_compiling
 from trl_gqa_adapter.models.decoder import Decoder
 
 CHECKPOINT = "_gradient_checkpointing_func"
-# Their forwards and forward hooks compute, move or count tensors, and never read an activation's gradient.
-KNOWN_LIBRARIES = {"torch", "transformers", "peft", "trl", "accelerate", "trl_gqa_adapter"}
-KNOWN_LIBRARIES |= {"bitsandbytes", "deepspeed", "kernels", "liger_kernel"}
 OUTPUTS_OF_LOWER_LAYERS = ("output_hidden_states", "output_attentions")
 
 _thread = threading.local()  # its `may_detach` goes from the backbone's hook to the first layer's
@@ -48,8 +45,7 @@ class BeforeBackbone:
             return False
         if global_hooks._global_backward_hooks or global_hooks._global_backward_pre_hooks:
             return False
-        everywhere = (*global_hooks._global_forward_pre_hooks.values(), *global_hooks._global_forward_hooks.values())
-        if not all(map(self._is_known, everywhere)):
+        if not has_known_global_hooks(self.libraries):
             return False
         for module in self._outside_the_layers(backbone):
             held = (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
@@ -74,17 +70,7 @@ class BeforeBackbone:
             return True
         if getattr(vars(module).get("checkpoint_impl"), "name", None) == "REENTRANT":  # torch's checkpoint wrapper
             return True
-        code = (module.forward, *module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        return not all(map(self._is_known, code))
-
-    def _is_known(self, code: Any) -> bool:
-        """Judged by where each level of a callable was written. `__module__` would not do: wrappers copy it."""
-        if isinstance(code, partial):
-            parts = (code.func, getattr(code, "__wrapped__", code.func))  # accelerate's forward keeps the old one here
-            return all(map(self._is_known, parts))
-        home: str = code.__globals__.get("__name__", "") if hasattr(code, "__globals__") else type(code).__module__
-        inner = getattr(code, "__wrapped__", None)
-        return home.partition(".")[0] in self.libraries and (inner is None or self._is_known(inner))
+        return not runs_known_code(module, self.libraries)
 
 
 def _any_requires_grad(values: Iterable[object]) -> bool:

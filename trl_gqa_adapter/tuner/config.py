@@ -86,6 +86,11 @@ class OwnConfig(AdaptionPromptConfig):
     def stock_peft_can_load(self) -> bool:
         raise NotImplementedError
 
+    @classmethod
+    def saved_class(cls) -> type["OwnConfig"]:
+        """The class that a file loads as. A subclass is its own only if it sets `saved_as`."""
+        return next(each for each in cls.__mro__ if "saved_as" in vars(each))
+
     @property
     def is_prompt_learning(self) -> bool:
         # PEFT reads this before it builds a tuner. The stock tuner would ignore our fields without a word.
@@ -201,7 +206,12 @@ class LlamaAdapterV2Config(LlamaAdapterConfig):
         return False
 
 
-OWN_CONFIGS: tuple[type[OwnConfig], ...] = (LlamaAdapterConfig, LlamaAdapterV2Config)
+def own_configs(parent: type[OwnConfig] = OwnConfig) -> dict[str, type[OwnConfig]]:
+    """By `saved_as`. Defining a subclass is enough to add one."""
+    found = {parent.saved_as: parent} if "saved_as" in vars(parent) else {}
+    for child in parent.__subclasses__():
+        found = own_configs(child) | found
+    return found
 
 
 def is_prompt_config(config: object) -> TypeGuard[AdaptionPromptConfig]:

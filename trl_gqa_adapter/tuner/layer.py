@@ -1,11 +1,13 @@
 """The module that holds one host's parts. It hangs on the host as `adaption`, so base weights keep their paths."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from trl_gqa_adapter.attention.attendance import Mark
 from trl_gqa_adapter.attention.prompt_states import KeyReader, PromptStates, StatesByRow, Term, read_states
 from trl_gqa_adapter.attention.reuse import reused
 from trl_gqa_adapter.errors import AdapterError
@@ -34,6 +36,7 @@ class AdaptionLayer(nn.Module):
         super().__init__()
         self.adapters = nn.ModuleDict()
         self.handles: list[RemovableHandle] = []  # of every hook that serves this layer
+        self.mark = Mark()
         self._active_adapter: list[str] = []
         self._disable_adapters = False
 
@@ -56,9 +59,10 @@ class AdaptionLayer(nn.Module):
 
     def terms(self, attention: nn.Module, inputs: dict[str, Any], read_keys: KeyReader) -> Sequence[Term]:
         """For a layer of prompts."""
+        self.mark.set()
         if (rows := mixed_batch.rows_of(self)) is not None:
             return reused((self, rows), self._terms_by_row, rows, attention, inputs, read_keys)
-        return [reused(part, read_states, part, attention, inputs, read_keys) for part in self.active_parts()]
+        return [reused(part, _term, part, attention, inputs, read_keys) for part in self.active_parts()]
 
     def _terms_by_row(
         self, rows: tuple[str, ...], attention: nn.Module, inputs: dict[str, Any], read_keys: KeyReader
@@ -67,7 +71,7 @@ class AdaptionLayer(nn.Module):
         for name in dict.fromkeys(rows):
             if (part := self.parts_of([name])[0]) is not None:
                 with mixed_batch.only(name):  # so that the prompt passes through its own adapter's scales
-                    states = read_states(part, attention, inputs, read_keys)
+                    states = read_states(part, attention, inputs, read_keys)[0]
                 by_shape.setdefault((states.keys.shape, states.gate.shape), {})[name] = states
         return [StatesByRow([alike.get(name) for name in rows]) for alike in by_shape.values()]
 
@@ -97,6 +101,15 @@ class SwitchableLayer(AdaptionLayer, BaseTunerLayer):
 
     def _move_adapter_to_device_of_base_layer(self, *args: object, **kwargs: object) -> None:
         """PEFT calls this after loading onto the meta device, where our parameters never are."""
+
+
+def _term(part: Part, attention: nn.Module, inputs: dict[str, Any], read_keys: KeyReader) -> Term:
+    """In a LoRA's mixed batch, each row's LoRA makes other keys and values of the prompt."""
+    hooks = (hook for module in attention.children() for hook in module._forward_pre_hooks.values())
+    names = (hook.keywords.get("adapter_names") for hook in hooks if isinstance(hook, partial))  # PEFT's own hooks
+    rows = max([len(each) for each in names if each] or [1])
+    states = read_states(part, attention, inputs, read_keys, rows)
+    return states[0] if rows == 1 else StatesByRow(states)
 
 
 def as_names(names: str | list[str]) -> list[str]:

@@ -133,6 +133,10 @@ class PartPlan(ABC):
         Export calls this on a copy of the plan whose host is a copy too.
         """
 
+    def values_if_absent(self) -> dict[str, Tensor] | None:
+        """What to load from a file that an earlier release saved without such parts. None if every file has it."""
+        return None
+
     def earlier_unit(self) -> float | None:
         """A host's parts share one, even if the base has trained since: TRL copies raw values between them."""
         layer = self.host._modules.get("adaption")

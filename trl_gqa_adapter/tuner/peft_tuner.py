@@ -14,6 +14,7 @@ from trl_gqa_adapter.tuner import extra_modules
 from trl_gqa_adapter.tuner.config import AdaptionPromptConfig
 from trl_gqa_adapter.tuner.layer import CANNOT_MERGE_FOR_A_WHILE, as_names
 from trl_gqa_adapter.tuner.lower_adapters import PinnedModules
+from trl_gqa_adapter.tuner.merging import merge
 from trl_gqa_adapter.tuner.plan import Plan, make_plan
 from trl_gqa_adapter.tuner.record import Record, check_name, record_of
 from trl_gqa_adapter.tuner.row_names import using_row_names
@@ -144,12 +145,7 @@ class AdaptionPromptTuner(nn.Module):
     ) -> nn.Module:
         """Write the active adapters, or the named ones, into the base. It stays frozen, as it does after LoRA's."""
         record, names = self.own_record(), self.active_adapters if adapter_names is None else adapter_names
-        adapters = [record.adapter(name) for name in names]
-        folds = [plan.prepare_fold(part) for a in adapters for plan, part in zip(a.plan.parts, a.parts, strict=True)]
-        if not all(parameter.isfinite().all() for adapter in adapters for parameter in adapter.parameters()):
-            raise AdapterError("Cannot merge an adapter that holds NaN or inf. Its run has probably diverged.")
-        for fold in folds:
-            fold()
+        merge(self.model, [record.adapter(name) for name in names])  # with or without `safe_merge`, it checks
         self.set_adapter(names, inference_mode=True)
         self.enable_adapter_layers()
         PinnedModules().pin(self.model, record.wrappers)  # and never release them

@@ -51,5 +51,17 @@ def make_plan(model: nn.Module, config: AdaptionPromptConfig) -> Plan:
     check_extra_modules(model, config, decoder)
     config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *head_names(config)])) or None
     parts = outside_saved_modules(model, config, parts)
+    _check_not_shared(decoder, parts)
     check_can_share_projections(parts, bool(other_methods_layers(model)))
     return Plan(config, decoder, parts)
+
+
+def _check_not_shared(decoder: Decoder, parts: list[PartPlan]) -> None:
+    """A file has each part under its layer's index, and a module can hold only one layer's."""
+    indices: dict[nn.Module, list[int]] = {part.host: [] for part in parts}
+    for index, layer in enumerate(decoder.layers):
+        for host in indices.keys() & layer.modules():
+            indices[host].append(index)
+    for part in parts:
+        if len(shared := indices[part.host]) > 1:
+            raise AdapterError(f"Layers {shared} share one {part.path}. Give each a copy of its own, or use LoRA.")

@@ -7,9 +7,10 @@ from typing import Literal
 
 from torch import nn
 
-from trl_gqa_adapter.attention import reuse
+from trl_gqa_adapter.attention.attendance import Attendance
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.decoder import Decoder
+from trl_gqa_adapter.models.history import bare_model
 from trl_gqa_adapter.tuner import backward, extra_modules
 from trl_gqa_adapter.tuner.extra_modules import Wrapper, keeping_requires_grad
 from trl_gqa_adapter.tuner.layer import AdaptionLayer, attach_layer, detach_layer
@@ -49,7 +50,8 @@ class Record:
         self.decoder, self.manager = decoder, manager
         self.adapters: dict[str, Adapter] = {}
         self.layers: dict[nn.Module, AdaptionLayer] = {}  # by host
-        self.handles = [*backward.attach(decoder), *reuse.attach(decoder.owner)]
+        self.attendance = Attendance(decoder)
+        self.handles = [*backward.attach(decoder), *self.attendance.attach(bare_model(model))]
         self.frozen = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
         self.pinned = PinnedModules()
         self.below: dict[str, LowerAdapter] = {}  # described when a stage begins, while their values can be read
@@ -94,7 +96,8 @@ class Record:
         active, enabled = self.active, self.enabled
         for part_plan, part in zip(plan.parts, parts, strict=True):
             if part_plan.host not in self.layers:
-                self.layers[part_plan.host] = attach_layer(part_plan)
+                layer = self.layers[part_plan.host] = attach_layer(part_plan)
+                self.attendance.expect(part_plan.host, layer, part_plan.index, part_plan.path)
             self.layers[part_plan.host].adapters[name] = part
         self.adapters[name] = Adapter(name, plan, parts)
         self.switch(active, enabled)
@@ -135,6 +138,7 @@ class Record:
             del self.layers[host].adapters[name]
             if not self.layers[host].adapters:
                 detach_layer(host, self.layers.pop(host))
+                self.attendance.forget(host)
         emptied = [wrapper for wrapper in adapter.wrappers if extra_modules.adapter_names(wrapper) == {name}]
         extra_modules.replace_modules(model, {wrapper: extra_modules.original_module(wrapper) for wrapper in emptied})
         with keeping_requires_grad(model):

@@ -8,13 +8,13 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+from transformers.pytorch_utils import Conv1D
 
 from trl_gqa_adapter.attention.reuse import reused
-from trl_gqa_adapter.compat import is_compiling
 from trl_gqa_adapter.errors import AdapterError, installed_version
-from trl_gqa_adapter.models.base_weights import weight_unit
+from trl_gqa_adapter.models.base_weights import has_plain_weights, weight_unit
 from trl_gqa_adapter.models.norms import measured_offset
-from trl_gqa_adapter.models.sites import Site
+from trl_gqa_adapter.models.sites import Site, is_transposed, widths_of
 from trl_gqa_adapter.tuner import mixed_batch
 from trl_gqa_adapter.tuner.part import Part, PartPlan, normal_draw
 from trl_gqa_adapter.tuner.scale_maths import scaled
@@ -44,6 +44,12 @@ class ScalePlan(PartPlan):
         unit = self.earlier_unit() or weight_unit(self.host, self.decoder.config)
         return OutputScale({**values, DOWN: normal_draw(values[DOWN])}, self.steps, {UP: unit})
 
+    def values_if_absent(self) -> dict[str, Tensor] | None:
+        """Up to 0.3.0, a projection without `in_features` was passed over."""
+        if self.site.input_width is None or hasattr(self.host, "in_features"):
+            return None
+        return {name: value for name, value in self.zeros().items() if name != DOWN}
+
     def attach(self, handles: list[RemovableHandle]) -> None:
         # First, so that anyone else's hook sees the output that the model goes on with.
         handles.append(self.host.register_forward_hook(apply_scales, with_kwargs=True, prepend=True))
@@ -54,15 +60,15 @@ class ScalePlan(PartPlan):
 
 @torch.no_grad()
 def _prepare_fold(part: Part, host: Any, path: str) -> Callable[[], None]:
-    is_projection = hasattr(host, "in_features")
-    is_plain = type(getattr(host, "weight", None)) is nn.Parameter and host.weight.is_floating_point()
-    if not is_plain or (is_projection and type(host).forward is not nn.Linear.forward):
+    is_projection = widths_of(host) is not None
+    if isinstance(getattr(host, "weight", None), Tensor) and (host.weight.is_meta or host.weight.numel() == 0):
+        raise AdapterError(f"Cannot merge into {path}, which is offloaded or partitioned. Load the base whole.")
+    is_plain = "weight" in host._parameters and has_plain_weights(host)
+    if not is_plain or (is_projection and type(host).forward not in (nn.Linear.forward, Conv1D.forward)):
         raise AdapterError(
             f"Cannot merge into {path}, a {type(host).__name__} that is quantized or sharded. Load the base whole and "
             "in full precision, load the adapter onto it, and merge that."
         )
-    if host.weight.is_meta or host.weight.numel() == 0:
-        raise AdapterError(f"Cannot merge into {path}, which is offloaded or partitioned. Load the base whole.")
     scale, *low_rank = (value.to(host.weight.device, torch.float32) for value in part())
     offset = 0.0 if is_projection else measured_offset(host)
     if offset is None:
@@ -70,33 +76,42 @@ def _prepare_fold(part: Part, host: Any, path: str) -> Callable[[], None]:
 
     @torch.no_grad()
     def fold() -> None:
-        weight = host.weight.to(torch.promote_types(host.weight.dtype, torch.float32), copy=True)
+        stored = host.weight.T if is_transposed(host) else host.weight
+        weight = stored.to(torch.promote_types(stored.dtype, torch.float32), copy=True)
         weight.mul_(1 + (scale[:, None] if is_projection else scale))
         if low_rank:
             weight.addmm_(low_rank[1].to(weight), low_rank[0].to(weight))
-        host.weight.copy_(weight.add_(scale) if offset else weight)
+        stored.copy_(weight.add_(scale) if offset else weight)
         if isinstance(getattr(host, "bias", None), Tensor):
             host.bias.copy_(host.bias * (1 + scale))
 
     return fold
 
 
-def apply_scales(host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Tensor:
+def apply_scales(host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+    if isinstance(output, tuple):  # Megatron's layers return their bias apart, if they have not added it
+        return apply_scales(host, args, kwargs, output[0] if output[1] is None else output[0] + output[1]), None
     layer: Any = host._modules["adaption"]
+    layer.mark.set()
     inputs = args[0] if args else next(iter(kwargs.values()))
     if (rows := mixed_batch.rows_of(layer)) is not None:
         return _scaled_by_row(inputs, output, reused((layer, rows), _stacked_values, layer.parts_of(rows), output))
     for part in layer.active_parts():
-        # Under autocast, one module's output can change dtype between two passes.
-        values = _values(part, output) if is_compiling() else reused((part, output.dtype), _values, part, output)
+        values = reused((part, output.dtype), _values, part, output)  # autocast can change the dtype between passes
         output = scaled(inputs, output, *values)
     return output
 
 
 def _values(part: Part, output: Tensor) -> list[Tensor]:
     """The scale, and the low-rank term's two matrices if there is one, as `scaled` takes them."""
-    scale, *low_rank = (value.to(output.device, output.dtype) for value in part())
-    return [scale, low_rank[0], low_rank[1].T] if low_rank else [scale]
+    scale, *low_rank = part()
+    if low_rank:
+        down, up = low_rank
+        if output.dtype == torch.float16:  # x @ down is as large as the norm of x. This gives it LoRA's headroom.
+            shift = 2.0 ** ((3 * down.shape[1]).bit_length() // 2 + 1)
+            down, up = down / shift, up * shift
+        low_rank = [down, up.T]
+    return [value.to(output.device, output.dtype) for value in (scale, *low_rank)]
 
 
 def _stacked_values(parts: list[Part | None], output: Tensor) -> list[Tensor]:

@@ -1,0 +1,36 @@
+"""Writes adapters into the base's own weights: all of them, or nothing."""
+
+from collections import Counter
+from dataclasses import replace
+
+from torch import nn
+
+from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.models.copies import with_own_weights
+from trl_gqa_adapter.tuner.part import Part, PartPlan
+from trl_gqa_adapter.tuner.record import Adapter
+
+
+def merge(model: nn.Module, adapters: list[Adapter]) -> None:
+    pairs = [pair for adapter in adapters for pair in zip(adapter.plan.parts, adapter.parts, strict=True)]
+    folds = [plan.prepare_fold(part) for plan, part in pairs]
+    if not all(parameter.isfinite().all() for adapter in adapters for parameter in adapter.parameters()):
+        raise AdapterError("Cannot merge an adapter that holds NaN or inf. Its run has probably diverged.")
+    by_host: dict[nn.Module, list[tuple[PartPlan, Part]]] = {}
+    for plan, part in pairs:
+        by_host.setdefault(plan.host, []).append((plan, part))
+    owners = Counter(weight for module in model.modules() for weight in module.parameters(recurse=False))
+    inside = set(model.modules())
+    for host, own in by_host.items():
+        place = f"{own[0][0].path} of layer {own[0][0].index}"
+        if host not in inside:
+            raise AdapterError(f"Cannot merge into {place}, which was replaced after the adapter was added.")
+        if any(owners[weight] > 1 for weight in host.parameters(recurse=False)):
+            raise AdapterError(f"Cannot merge into {place}, whose weight another module shares. Use export().")
+        trial = with_own_weights(host)
+        for plan, part in own:
+            replace(plan, host=trial).prepare_fold(part)()
+        if not all(weight.isfinite().all() for weight in trial.parameters()):
+            raise AdapterError(f"Merging would put NaN or inf into {place}. Load the base in a wider dtype.")
+    for fold in folds:
+        fold()
