@@ -32,9 +32,14 @@ def prompt_addresses(worker):
 
 
 def load_one_by_one(worker, folder):
+    """As vLLM's weight transfer does."""
+    from vllm.model_executor.model_loader import reload
+
+    reload.initialize_layerwise_reload(model := worker.get_model())
     for file in Path(folder).glob("*.safetensors"):
         for pair in load_file(file).items():
-            worker.get_model().load_weights([pair])
+            model.load_weights([pair])
+    reload.finalize_layerwise_reload(model, worker.model_config)
 
 
 def update(engine, way, folder):
