@@ -1,7 +1,7 @@
 """Differences between releases of torch, transformers and peft. Each is found by a feature, never by a version."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
 import torch
@@ -14,13 +14,17 @@ from trl_gqa_adapter.errors import missing_seam
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
 
-def named_arguments(names: Iterable[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+Args = tuple[Any, ...]  # of a call into another library, or of a hook
+Kwargs = dict[str, Any]
+
+
+def named_arguments(names: Iterable[str], args: Args, kwargs: Kwargs) -> Kwargs:
     """A call's arguments by name, given the names of its leading parameters."""
     return {**dict(zip(names, args)), **kwargs}  # noqa: B905 (torch.compile cannot trace `strict`)
 
 
-def uncompiled(module: Any) -> Any:
-    """The module inside torch.compile's wrapper, if it is in one."""
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside torch.compile's `OptimizedModule`, if it is in one."""
     return getattr(module, "_orig_mod", module)
 
 
@@ -44,12 +48,12 @@ def has_saved_tensor_hooks() -> bool:
     return not is_compiling() and (top_hooks is None or top_hooks(True) is not None)
 
 
-def tuner_registry() -> MutableMapping[str, Any]:
+def tuner_registry() -> MutableMapping[str, object]:
     from peft import peft_model
 
     for name in ("PEFT_TYPE_TO_TUNER_MAPPING", "PEFT_TYPE_TO_MODEL_MAPPING"):
         if hasattr(peft_model, name):
-            registry: MutableMapping[str, Any] = getattr(peft_model, name)
+            registry: MutableMapping[str, object] = getattr(peft_model, name)
             return registry
     raise missing_seam("peft", "peft.peft_model.PEFT_TYPE_TO_TUNER_MAPPING")
 

@@ -7,27 +7,22 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-import transformers
 from tiny import (
     IDS,
-    adapter_reads,
     assert_near,
     generate,
     gradients,
     logits,
     needs,
     pretend_trained,
-    save,
     tiny_model,
     tokens,
     trained_adapter,
-    v2_config,
 )
 from torch.utils.flop_counter import FlopCounterMode
 
-from trl_gqa_adapter import export
 from trl_gqa_adapter.attention.maths import add_prompt_attention
-from trl_gqa_adapter.tuner.scale_maths import scaled
+from trl_gqa_adapter.parts.scale_maths import scaled
 
 
 @contextmanager
@@ -137,11 +132,3 @@ def test_a_small_rank_1_term_in_bf16_needs_no_matrix_product(rows, rank, has_pro
     expected_gradients = torch.autograd.grad(expected, exact, direction)
     for ours, theirs in zip((actual, *actual_gradients), (expected, *expected_gradients), strict=True):
         assert_near(ours.float(), theirs, 0.02)
-
-
-def test_export_reads_the_adapter_once(base_folder, tmp_path):
-    model = trained_adapter(transformers.AutoModelForCausalLM.from_pretrained(base_folder), v2_config(adapter_layers=0))
-    folder = save(model, tmp_path / "adapter")
-    with adapter_reads() as reads:
-        export(folder, tmp_path / "exported")
-    assert reads == [folder]

@@ -63,7 +63,7 @@ def test_logits_and_gradients_match_the_oracle(seed):
     theirs = torch.autograd.grad((expected * direction).sum(), leaves)
     for name, our_gradient, their_gradient in zip(trainable(model), ours, theirs, strict=True):
         owner, _, kind = name.rpartition(".")
-        assert_near(our_gradient / model.get_submodule(owner).scale(kind), their_gradient, 2e-3)
+        assert_near(our_gradient / model.get_submodule(owner).step_size(kind), their_gradient, 2e-3)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -1,6 +1,7 @@
 """Whatever changes an adapter takes effect at the next token."""
 
 import copy
+import tempfile
 from contextlib import ExitStack
 
 import peft
@@ -18,6 +19,7 @@ from tiny import (
     needs,
     pretend_trained,
     prompt_config,
+    save,
     trainable,
     trained_adapter,
     v2_config,
@@ -38,6 +40,12 @@ def edit_in_secret(model, _):
         parameter.data.mul_(1.5)
 
 
+def hotswap(model, _):
+    hotswap_adapter = pytest.importorskip("peft.utils.hotswap").hotswap_adapter
+    with tempfile.TemporaryDirectory() as folder:
+        hotswap_adapter(model, save(pretend_trained(copy.deepcopy(model)), folder), "default")
+
+
 def rescale(model, until_the_end):
     from peft.helpers import rescale_adapter_scale
 
@@ -49,7 +57,7 @@ def disable(model, until_the_end):
 
 
 @each_config
-@pytest.mark.parametrize("change", [take_a_step, edit_in_secret])
+@pytest.mark.parametrize("change", [take_a_step, edit_in_secret, hotswap])
 def test_with_a_cache_that_is_kept(base, make_config, change):
     model, cache = trained_adapter(base, make_config()), transformers.DynamicCache()
     logits(model, IDS[:, :5], past_key_values=cache)

@@ -280,3 +280,20 @@ def test_a_damaged_base_gets_one_line(base_folder, damage, cause, out, tmp_path,
     assert main(["export", folder, str(out)]) == 1
     (line,) = capfd.readouterr().err.splitlines()
     assert cause in line and str(stored) in line and not out.exists()
+
+
+@needs("5.27", "dequantizing FP8")
+def test_a_checkpoint_that_is_stored_in_fp8_and_trained_dequantized(base_folder, out, tmp_path):
+    def quantize(tensors):
+        for key in [key for key in tensors if key.endswith("_proj.weight")]:
+            tensors[f"{key}_scale_inv"] = tensors[key].abs().max().view(1, 1) / 448
+            tensors[key] = (tensors[key] / tensors[f"{key}_scale_inv"]).to(torch.float8_e4m3fn)
+
+    stored = shutil.copytree(base_folder, tmp_path / "base")
+    edit_tensors(stored / "model.safetensors", quantize)
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    edit_json(stored / "config.json", lambda fields: fields.update(quantization_config=settings))
+    model = adapted(load(stored, quantization_config=transformers.FineGrainedFP8Config(dequantize=True)))
+    for number, source in enumerate((model, save(model, tmp_path / "adapter"))):
+        export(source, out / str(number))
+        assert_near(logits(load(out / str(number))), logits(model))

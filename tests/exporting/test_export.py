@@ -283,3 +283,11 @@ def test_memory_stays_near_the_weights_size(base, tmp_path):
 def test_an_export_of_an_earlier_release(folder, tmp_path):
     expected = load_file(folder / "expected.safetensors")
     assert_near(logits(load(shutil.copytree(folder, tmp_path / "copy")), expected["ids"]), expected["logits"])
+
+
+def test_a_lora_that_is_merged_already_is_not_folded_again(base, out):
+    model = trained_adapter(trained_adapter(base), lora_config())
+    expected = logits(model)
+    model.merge_adapter()
+    export(model, out)
+    assert_near(logits(load(out)), expected)

@@ -19,7 +19,7 @@ pytestmark = [
 def test_training_gives_the_same_adapter(device, tmp_path, model_type, when):
     interpreted = {"TRITON_INTERPRET": "1"} if device.type == "cpu" else {}
     environment = interpreted | visible_gpu(device.type)
-    python(ROOT / "tests/liger_worker.py", device.type, model_type, when, tmp_path, environment=environment)
+    python(ROOT / "tests/support/liger_worker.py", device.type, model_type, when, tmp_path, environment=environment)
     results = torch.load(tmp_path / "steps.pt")
     assert len(results["stock"]) == 3
     assert_near(results["liger"], results["stock"], 0.01)

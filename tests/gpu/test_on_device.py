@@ -33,7 +33,7 @@ pytestmark = needs("4.57", "the GPU checks")
 def true_gradients(model):
     scaled = (name.rpartition(".") for name in trainable(model))
     parts = ((model.get_submodule(owner), kind) for owner, _, kind in scaled)
-    return torch.cat([(getattr(part, kind).grad / part.scale(kind)).flatten() for part, kind in parts]).cpu()
+    return torch.cat([(getattr(part, kind).grad / part.step_size(kind)).flatten() for part, kind in parts]).cpu()
 
 
 @each_config

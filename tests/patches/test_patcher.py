@@ -53,7 +53,7 @@ def test_patching_is_idempotent_and_unpatch_restores_everything():
         "peft.helpers",
         "torch.fsdp1",
         "trl.gqa_adapter",
-    }  # for modules that some rows lack, or load late
+    }  # for modules that some releases lack, or load late
     patch()
     assert library_state() == patched
     unpatch()
@@ -213,6 +213,6 @@ def test_a_wrapped_generator_stays_one():
     def numbers():
         yield 1
 
-    edit = WrapFunction(numbers, lambda: lambda original: (each + 1 for each in original()))
+    edit = WrapFunction(numbers, lambda: lambda call: (each + 1 for each in call()))
     edit.apply()
     assert inspect.isgeneratorfunction(numbers) and list(numbers()) == [2]

@@ -43,7 +43,7 @@ def serve(folder, model, before=None, environment=None, check=True, update=None,
         )
     )
     environment = {**ENVIRONMENT, "VLLM_CACHE_ROOT": str(folder / "cache"), **(environment or {})}
-    result = python(ROOT / "tests/vllm_worker.py", job, environment=environment, check=check)
+    result = python(ROOT / "tests/support/vllm_worker.py", job, environment=environment, check=check)
     return json.loads(job.read_text()) if check else result
 
 

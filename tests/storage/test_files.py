@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import json
 import os
+import sys
 import warnings
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from tiny import (
     logits,
     needs,
     new_adapter,
+    pretend_trained,
     prompt_config,
     save,
     since,
@@ -31,6 +33,7 @@ from tiny import (
 from training import assert_same, plain_trainer
 
 from trl_gqa_adapter import AdapterError, LlamaAdapterConfig, LlamaAdapterV2Config, patch, unpatch
+from trl_gqa_adapter.storage.checks import check_tensors
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -101,10 +104,11 @@ def test_adapters_saved_on_other_releases(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "row"), [("format1_peft_0.6.2", "4.34"), ("format1_peft_0.22.0", "5.27"), ("format2_peft_0.22.0", "5.27")]
+    ("name", "release"),
+    [("format1_peft_0.6.2", "4.34"), ("format1_peft_0.22.0", "5.27"), ("format2_peft_0.22.0", "5.27")],
 )
-def test_a_released_checkpoint_resumes_as_it_did_then(name, row, tmp_path):
-    if not since(row) or (row == "4.34" and since("4.35")):
+def test_a_released_checkpoint_resumes_as_it_did_then(name, release, tmp_path):
+    if not since(release) or (release == "4.34" and since("4.35")):
         pytest.skip("Trainer cannot read the state that a distant release saved")
     trainer = four_steps(tmp_path, config_of(name))
     trainer.train(resume_from_checkpoint=str(FIXTURES / "checkpoints" / name))
@@ -121,12 +125,37 @@ def test_a_resumed_run_keeps_its_checkpoints_step_sizes(tmp_path):
     assert steps.items() <= vars(peft.PeftConfig.from_pretrained(str(tmp_path / "checkpoint-4"))).items()
 
 
-def test_a_checkpoint_without_a_config_is_from_before_the_taper(tmp_path):
-    first, resumed = four_steps(tmp_path, v2_config(up_taper=1)), four_steps(tmp_path, v2_config())
+def test_a_raw_copy_is_true_after_a_resume_has_changed_the_step_sizes(tmp_path):
+    """TRL makes its reference by copying raw values into a new adapter."""
+    four_steps(tmp_path, v2_config(up_step=16, prompt_scale=2)).train()
+    (resumed := four_steps(tmp_path, v2_config())).train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    model = resumed.model
+    model.add_adapter("ref", model.peft_config["default"])
+    for name, parameter in trainable(model).items():
+        model.get_parameter(name.replace(".default.", ".ref.")).data.copy_(parameter)
+    assert_same(*(peft.get_peft_model_state_dict(model, adapter_name=name) for name in ("ref", "default")))
+
+
+def test_a_resume_adds_the_adapters_that_only_the_checkpoint_has(tmp_path):
+    first, resumed = four_steps(tmp_path, v2_config()), four_steps(tmp_path, v2_config())
+    first.model.add_adapter("other", v2_config())
+    pretend_trained(first.model, "other")
     first.train()
-    (tmp_path / "checkpoint-2/adapter_config.json").unlink()  # as earlier releases left FSDP's sharded state dict
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
-    assert_same(*(peft.get_peft_model_state_dict(trainer.model) for trainer in (resumed, first)))
+    assert resumed.model.active_adapter == "default"
+    assert_same(*(peft.get_peft_model_state_dict(each.model, adapter_name="other") for each in (resumed, first)))
+
+
+def test_a_load_plans_once_and_checks_once(base, tmp_path):
+    folder, calls = save(trained_adapter(base, v2_config()), tmp_path), []
+    watched = {LlamaAdapterV2Config.plan_parts.__code__, check_tensors.__code__}
+    sys.setprofile(lambda frame, event, _: calls.append(frame.f_code) if event == "call" else None)
+    try:
+        copy.deepcopy(base).load_adapter(folder)
+        peft.PeftModel.from_pretrained(base, folder).load_adapter(folder, "second")
+    finally:
+        sys.setprofile(None)
+    assert [calls.count(code) for code in watched] == [3, 3]
 
 
 def test_an_adapter_that_the_checkpoint_lacks_keeps_its_step_sizes(tmp_path):

@@ -20,12 +20,12 @@ from trl_gqa_adapter.attention.prompt_states import (
     prompts_of,
 )
 from trl_gqa_adapter.attention.second_call import without_saved_tensor_hooks
-from trl_gqa_adapter.compat import named_arguments
+from trl_gqa_adapter.compat import Args, Kwargs, named_arguments
 
 CALL = "adaption_call"
 
 
-def applied_softcap(attention: Any, options: dict[str, Any]) -> float | None:
+def applied_softcap(attention: Any, options: Kwargs) -> float | None:
     """SDPA leaves the layer's other scores uncapped, so the prompt's are too."""
     softcap: float | None = options.get("softcap")
     return None if softcap is None or attention.config._attn_implementation == "sdpa" else softcap
@@ -106,7 +106,7 @@ class RoutedFunctions(MutableMapping[str, Any]):
         return getattr(object.__getattribute__(self, "functions"), name)
 
 
-def probe_keys(attention: Any, prompt: Tensor, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+def probe_keys(attention: Any, prompt: Tensor, inputs: Kwargs) -> tuple[Tensor, Tensor]:
     """Run the layer on the prompt, so that key norms and fused projections need no code of ours."""
     length = prompt.shape[1]
     probe = Probe([])
@@ -135,13 +135,13 @@ class BeforeLayer:
     def __init__(self, attention: nn.Module, read_keys: KeyReader) -> None:
         self.input_names, self.read_keys = input_names(attention), read_keys
 
-    def __call__(self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, attention: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         inputs = named_arguments(self.input_names, args, kwargs) if args else kwargs
         prompts = prompts_of(attention).terms(attention, inputs, self.read_keys)
         return (args, {**kwargs, CALL: LayerCall(prompts)}) if prompts else None
 
 
-def after_layer(attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: object) -> None:
+def after_layer(attention: nn.Module, args: Args, kwargs: Kwargs, output: object) -> None:
     if CALL in kwargs:
         check_reached_once(attention, kwargs[CALL].times)
 

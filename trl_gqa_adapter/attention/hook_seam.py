@@ -19,7 +19,7 @@ from trl_gqa_adapter.attention.prompt_states import (
     project_keys,
     prompts_of,
 )
-from trl_gqa_adapter.compat import named_arguments
+from trl_gqa_adapter.compat import Args, Kwargs, named_arguments
 
 
 class CallInProgress(threading.local):
@@ -34,7 +34,7 @@ class CallInProgress(threading.local):
         self.times = 0
 
 
-_call = CallInProgress()
+_call = CallInProgress()  # these layers pass no arguments on to the rotation, which is a function of their module
 
 
 class AddTerm:
@@ -43,7 +43,7 @@ class AddTerm:
     def __init__(self, attention: nn.Module) -> None:
         self.layer_class, self.prompts = type(attention).__name__, prompts_of(attention)
 
-    def __call__(self, projection: nn.Module, args: tuple[Any, ...]) -> Any:
+    def __call__(self, projection: nn.Module, args: Args) -> Any:
         if _call.attention is None and self.prompts.is_active():
             raise bypassed(self.layer_class, "ran without its hooks")
         if _call.attention is None or projection is not _call.attention.o_proj:  # LoRA has since wrapped it
@@ -85,7 +85,7 @@ class RotationWrap:
             self.modeling.apply_rotary_pos_emb = self.original
 
 
-_rotation_wraps: dict[str, RotationWrap] = {}  # by the name of the modeling module
+_rotation_wraps: dict[str, RotationWrap] = {}  # by modeling module, which every model of its type shares
 
 
 class BeforeLayer:
@@ -93,7 +93,7 @@ class BeforeLayer:
         self.input_names, self.handles = input_names(attention), handles
         self.hook_output_projection(attention)
 
-    def __call__(self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __call__(self, attention: nn.Module, args: Args, kwargs: Kwargs) -> None:
         self.hook_output_projection(attention)  # another adapter may have replaced it
         for wrap in _rotation_wraps.values():
             if not wrap.is_in_place():
@@ -106,7 +106,7 @@ class BeforeLayer:
             self.handles.append(attention.o_proj.register_forward_pre_hook(AddTerm(attention)))
 
 
-def after_layer(attention: nn.Module, args: tuple[Any, ...], output: object) -> None:
+def after_layer(attention: nn.Module, args: Args, output: object) -> None:
     had_prompts, times = _call.attention is not None, _call.times
     _call.begin(None, [])
     if had_prompts and output is not None:  # without an output, the layer's own error is on its way

@@ -1,4 +1,4 @@
-"""The adaption prompt's term, gate * softmax(query @ keys^T * scale) @ values, in plain torch.
+"""The adaption prompt's term, gate * softmax(query @ keys^T * scaling) @ values, in plain torch.
 
 Shapes: B batch, T tokens, H query heads, K key/value heads, P prompt tokens, D head width.
 """
@@ -14,14 +14,14 @@ LONG_PROMPT = 32  # in tokens. A softmax over a shorter last axis does not vecto
 
 
 def fold_prompt(
-    keys: Tensor, values: Tensor, gate: Tensor, heads: int, dtype: torch.dtype, scale: float
+    keys: Tensor, values: Tensor, gate: Tensor, heads: int, dtype: torch.dtype, scaling: float
 ) -> tuple[Tensor, Tensor]:
     """Do once, on the few prompt tokens, all the work that does not depend on the input.
 
     Takes keys and values of (K, P, D) and a gate of (1,) or (H,). Returns scaled keys and gated values, each of
     (K, P, D) or (H, P, D).
     """
-    keys = (keys * scale).to(dtype)
+    keys = (keys * scaling).to(dtype)
     # Grouping the queries copies them, and a backward pass would keep the copy. Repeating P keys costs far less.
     if torch.is_grad_enabled() or len(gate) > 1:
         group = heads // len(keys)

@@ -1,22 +1,23 @@
 """The keys and values that a layer makes of a prompt."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
-from trl_gqa_adapter.attention.attendance import clear_marks_within
+from trl_gqa_adapter.attention.attendance import forget_calls_within
 from trl_gqa_adapter.attention.maths import add_prompt_attention, fold_prompt
 from trl_gqa_adapter.attention.second_call import release_after_backward
-from trl_gqa_adapter.compat import parameter_names
+from trl_gqa_adapter.compat import Kwargs, parameter_names
+from trl_gqa_adapter.models.decoder import SLOT
 
 # Takes a layer, a batch of prompts and the layer's arguments. Returns keys and values of (rows, heads, tokens, width).
-KeyReader = Callable[[Any, Tensor, dict[str, Any]], tuple[Tensor, Tensor]]
+KeyReader = Callable[[nn.Module, Tensor, Kwargs], tuple[Tensor, Tensor]]
 
 
 class Term(Protocol):
-    def add_to(self, output: Tensor, query: Tensor, scale: float | None, softcap: float | None) -> Tensor: ...
+    def add_to(self, output: Tensor, query: Tensor, scaling: float | None, softcap: float | None) -> Tensor: ...
 
 
 class Prompts(Protocol):
@@ -24,12 +25,11 @@ class Prompts(Protocol):
 
     def is_active(self) -> bool: ...
 
-    def terms(self, attention: nn.Module, inputs: dict[str, Any], read_keys: KeyReader) -> Sequence[Term]: ...
+    def terms(self, attention: nn.Module, inputs: Kwargs, read_keys: KeyReader) -> Sequence[Term]: ...
 
 
-def prompts_of(attention: Any) -> Prompts:
-    prompts: Prompts = attention._modules["adaption"]
-    return prompts
+def prompts_of(attention: nn.Module) -> Prompts:
+    return cast(Prompts, attention._modules[SLOT])
 
 
 class PromptStates:
@@ -37,16 +37,16 @@ class PromptStates:
 
     def __init__(self, keys: Tensor, values: Tensor, gate: Tensor) -> None:
         self.keys, self.values, self.gate = keys, values, gate
-        self._folded: tuple[Tensor, Tensor] | None = None  # the scale is known only once the layer attends
+        self._folded: tuple[Tensor, Tensor] | None = None  # the scaling is known only once the layer attends
 
-    def folded(self, query: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:
+    def folded(self, query: Tensor, scaling: float | None) -> tuple[Tensor, Tensor]:
         if self._folded is None:
-            scale = query.shape[-1] ** -0.5 if scale is None else scale
-            self._folded = fold_prompt(self.keys, self.values, self.gate, query.shape[1], query.dtype, scale)
+            scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
+            self._folded = fold_prompt(self.keys, self.values, self.gate, query.shape[1], query.dtype, scaling)
         return self._folded
 
-    def add_to(self, output: Tensor, query: Tensor, scale: float | None, softcap: float | None) -> Tensor:
-        return add_prompt_attention(output, query, *self.folded(query, scale), softcap)
+    def add_to(self, output: Tensor, query: Tensor, scaling: float | None, softcap: float | None) -> Tensor:
+        return add_prompt_attention(output, query, *self.folded(query, scaling), softcap)
 
 
 class StatesByRow:
@@ -56,10 +56,10 @@ class StatesByRow:
         self.rows = rows
         self._stacked: dict[int, list[Tensor]] = {}  # by batch size, which a search can change on its way
 
-    def add_to(self, output: Tensor, query: Tensor, scale: float | None, softcap: float | None) -> Tensor:
+    def add_to(self, output: Tensor, query: Tensor, scaling: float | None, softcap: float | None) -> Tensor:
         batch, heads, tokens, width = query.shape
         if batch not in self._stacked:
-            folded = [None if states is None else states.folded(query, scale) for states in self.rows]
+            folded = [None if states is None else states.folded(query, scaling) for states in self.rows]
             nothing = tuple(map(torch.zeros_like, next(filter(None, folded))))
             beams = [pair or nothing for pair in folded for _ in range(batch // len(folded))]
             self._stacked[batch] = [torch.cat(tensors) for tensors in zip(*beams, strict=True)]
@@ -74,7 +74,7 @@ class StatesByRow:
 def read_states(
     part: Callable[[], Sequence[Tensor]],
     attention: nn.Module,
-    inputs: dict[str, Any],
+    inputs: Kwargs,
     read_keys: KeyReader,
     rows: int = 1,
 ) -> list[PromptStates]:
@@ -83,14 +83,14 @@ def read_states(
     prompt = prompt.to(hidden.device, hidden.dtype)
     keys, values = read_keys(attention, prompt if rows == 1 else prompt.repeat(rows, 1, 1), inputs)
     release_after_backward(attention, keys, values)
-    clear_marks_within(attention)
+    forget_calls_within(attention)
     gate = gate.to(keys.device)
     if rows == 1:  # a view, whose gradient needs no kernel
         return [PromptStates(keys.squeeze(0), values.squeeze(0), gate)]
     return [PromptStates(*of_row, gate) for of_row in zip(keys, values, strict=True)]
 
 
-def project_keys(attention: Any, prompt: Tensor, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+def project_keys(attention: Any, prompt: Tensor, inputs: Kwargs) -> tuple[Tensor, Tensor]:
     shape = (*prompt.shape[:2], -1, attention.head_dim)
     keys, values = attention.k_proj(prompt).view(shape), attention.v_proj(prompt).view(shape)
     if hasattr(attention, "k_norm"):

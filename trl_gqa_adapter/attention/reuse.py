@@ -4,9 +4,8 @@ Nothing cheap shows that a tensor has been edited. So values are kept only withi
 none of the user's code can run during it: no logits processor, stopping criterion, streamer, hook or forward of theirs.
 """
 
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ from torch import nn
 
 from trl_gqa_adapter.attention.known_code import has_known_global_hooks, is_known, runs_known_code
 from trl_gqa_adapter.compat import is_compiling
+from trl_gqa_adapter.per_thread import PerThread
 
 Value = TypeVar("Value")
 
@@ -43,16 +43,13 @@ def _is_inert(argument: object) -> bool:
     return is_known(argument) and all(map(is_known, held))
 
 
-class _Thread(threading.local):
-    generation: Generation | None = None
-
-
-_thread = _Thread()  # no argument leads from `generate` to the hooks, and each thread has a call of its own
+# No argument leads from `generate` to the hooks, and one call can run two models: the main one and an assistant.
+_generation: PerThread[Generation] = PerThread()
 
 
 def reused(key: object, work_out: Callable[..., Value], *arguments: object) -> Value:
     # A compiled graph, which may be replayed in a later call, works everything out itself.
-    generation = None if is_compiling() or torch.is_grad_enabled() else _thread.generation
+    generation = None if is_compiling() or torch.is_grad_enabled() else _generation.get()
     if generation is None or (kept := generation.kept) is None:
         return work_out(*arguments)
     if key not in kept:
@@ -61,10 +58,5 @@ def reused(key: object, work_out: Callable[..., Value], *arguments: object) -> V
     return value
 
 
-@contextmanager
-def for_one_generation(model: nn.Module, arguments: Iterable[object]) -> Iterator[None]:
-    outer, _thread.generation = _thread.generation, Generation(model, arguments)
-    try:
-        yield
-    finally:
-        _thread.generation = outer
+def for_one_generation(model: nn.Module, arguments: Iterable[object]) -> AbstractContextManager[None]:
+    return _generation.set_to(Generation(model, arguments))

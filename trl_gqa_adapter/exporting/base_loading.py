@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
-from trl_gqa_adapter.compat import dtype_option
+from trl_gqa_adapter.compat import dtype_option, parameter_names
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.base_weights import embedding_tables, vocabulary_size
 from trl_gqa_adapter.models.history import WEIGHT_OPTIONS
@@ -24,6 +24,7 @@ AUTO_CLASSES = {
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
     "FEATURE_EXTRACTION": "AutoModel",
 }
+DEQUANTIZING_CONFIGS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 HEAD_WEIGHTS = (".score.weight", ".classifier.weight")
 # These wait until the model is loaded: its table is built with the stored size, which a new token's id can exceed.
 SET_AFTER_LOADING = ("vocab_size", "_token_id")
@@ -66,7 +67,7 @@ def _class_and_config(
     location: Location, record: BaseRecord, adapter: PeftConfig, tensors: dict[str, Tensor]
 ) -> tuple[Any, PretrainedConfig]:
     stored, _ = PretrainedConfig.get_config_dict(location.path, **location.options)
-    if stored.get("quantization_config"):
+    if (quantization := stored.get("quantization_config")) and not _can_dequantize(quantization):
         raise AdapterError(f"{location} is stored quantized. Give the same model in full precision as `base`.")
     name = record.model_class or _guessed_class(adapter, stored.get("architectures") or [], tensors)
     if (model_class := getattr(transformers, name, None)) is None:
@@ -82,10 +83,18 @@ def _class_and_config(
             f"it with transformers {record.transformers_version}."
         )
     _apply(config, changes)
+    if quantization:
+        config.quantization_config = {**quantization, "dequantize": True}
     heads = [len(tensor) for key, tensor in tensors.items() if key.endswith(HEAD_WEIGHTS)]
     if heads and record.model_class is None and heads[-1] != config.num_labels:
         config.num_labels = heads[-1]
     return model_class, config
+
+
+def _can_dequantize(quantization: Mapping[str, object]) -> bool:
+    """Models such as gpt-oss are published in these formats alone, and TRL trains them dequantized."""
+    loader = getattr(transformers, DEQUANTIZING_CONFIGS.get(str(quantization.get("quant_method")), ""), None)
+    return loader is not None and "dequantize" in parameter_names(loader)
 
 
 def _guessed_class(adapter: PeftConfig, architectures: list[str], tensors: dict[str, Tensor]) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -12,10 +11,10 @@ from torch import Tensor, nn
 from trl_gqa_adapter.compat import uncompiled
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.copies import shallow_copy, with_own_weights
-from trl_gqa_adapter.models.decoder import base_of, unwrapped
+from trl_gqa_adapter.models.decoder import base_children, base_of, unwrapped
+from trl_gqa_adapter.parts.part import Part, PartPlan
+from trl_gqa_adapter.parts.prompt import PromptPlan
 from trl_gqa_adapter.tuner import extra_modules
-from trl_gqa_adapter.tuner.part import Part, PartPlan
-from trl_gqa_adapter.tuner.prompt import PromptPlan
 from trl_gqa_adapter.tuner.record import records_in
 
 Layers = list[tuple[str, nn.Module]]  # each with the prefix of its keys
@@ -27,7 +26,7 @@ class Folding:
     def __init__(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
         """With a `dtype`, a weight is widened to it before anything is folded in."""
         self.model, self.dtype = model, dtype
-        self.stand_ins = extra_modules.running_modules(extra_modules.wrappers_in(model))
+        self.stand_ins = extra_modules.running_modules(extra_modules.extras_in(model))
         self.parts: dict[nn.Module, list[tuple[PartPlan, Part]]] = {}  # by host
         for plan, part in (pair for record in records_in(model) for pair in record.running_parts()):
             if not isinstance(plan, PromptPlan):
@@ -60,8 +59,8 @@ class Folding:
         module = self.stand_ins.get(module, module)
         if isinstance(module, BaseTunerLayer):
             return self._with_other_method(module, prefix, folds)
-        plain: nn.Module = shallow_copy(module)
-        children = {name: child for name, child in module._modules.items() if child is not None and name != "adaption"}
+        plain = shallow_copy(module)
+        children = base_children(module)
         if isinstance(module, nn.ModuleList) and layers is not None:
             layers += [(f"{prefix}{name}.", child) for name, child in children.items()]
             children = {}
@@ -74,7 +73,7 @@ class Folding:
                 replace(plan, host=plain).prepare_fold(part)()
         return plain
 
-    def _with_other_method(self, layer: Any, prefix: str, folds: bool) -> nn.Module:
+    def _with_other_method(self, layer: BaseTunerLayer, prefix: str, folds: bool) -> nn.Module:
         """LoRA and its kin wrap the module that V2 scales, so they are merged second, by their own code."""
         if not hasattr(layer, "base_layer"):
             raise AdapterError("Exporting a LoRA needs peft 0.7 or later.")

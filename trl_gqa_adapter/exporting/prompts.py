@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map
 
 from trl_gqa_adapter.attention import seams
 from trl_gqa_adapter.attention.prompt_states import KeyReader, PromptStates, input_names, prompts_of
-from trl_gqa_adapter.compat import named_arguments
+from trl_gqa_adapter.compat import Args, Kwargs, named_arguments
 from trl_gqa_adapter.models.base_weights import execution_device
 from trl_gqa_adapter.models.decoder import Decoder, find_supported_decoder, in_eval_mode
 from trl_gqa_adapter.storage.exported import Prompts
@@ -22,7 +22,7 @@ class _Reader(nn.Module):
         super().__init__()
         self.attention = attention
 
-    def forward(self, inputs: dict[str, Any], read_keys: KeyReader) -> object:
+    def forward(self, inputs: Kwargs, read_keys: KeyReader) -> object:
         return prompts_of(self.attention).terms(self.attention, inputs, read_keys)
 
 
@@ -46,13 +46,13 @@ def _widened(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16) else value
 
 
-def _layer_inputs(decoder: Decoder) -> dict[int, dict[str, Any]]:
+def _layer_inputs(decoder: Decoder) -> dict[int, Kwargs]:
     """The arguments of each attention module with a running prompt, in a pass over one token."""
     holders = {attention: index for index, attention in decoder.attentions.items() if "adaption" in attention._modules}
     indices = {attention: index for attention, index in holders.items() if prompts_of(attention).is_active()}
     found = {}
 
-    def note(attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def note(attention: nn.Module, args: Args, kwargs: Kwargs) -> None:
         found[indices[attention]] = named_arguments(input_names(attention), args, kwargs)
 
     with ExitStack() as hooks:

@@ -14,7 +14,7 @@ from trl_gqa_adapter.models.history import bare_model
 from trl_gqa_adapter.models.locations import LOCATING_OPTIONS, Location
 from trl_gqa_adapter.storage.base_record import BaseRecord, stored_config
 from trl_gqa_adapter.storage.fingerprint import differing_kinds, digests_of
-from trl_gqa_adapter.storage.tensor_file import read_tensors, reading_each_file_once
+from trl_gqa_adapter.storage.tensor_file import read_tensors
 from trl_gqa_adapter.tuner.config import is_prompt_config
 
 REMEDY = "Save the base that it was trained on and give that as `base`, or give this one as `base` to use it anyway."
@@ -32,12 +32,11 @@ def base_location(stages: list[Stage], record: BaseRecord, chosen: str | None) -
     return Location(name, revision | (options if name == record.name else {}))
 
 
-@reading_each_file_once()
 def rebuild(stages: list[Stage], record: BaseRecord, location: Location, choices: Choices) -> nn.Module:
     must_match = choices.base is None
     if must_match and record.has_unread_merge:
         raise AdapterError(f"Another adapter was merged into {location} in memory before this one was saved. {REMEDY}")
-    tensors = {key: tensor for stage in stages for key, tensor in read_tensors(stage.source, {}).items()}
+    tensors = {key: tensor for stage in stages for key, tensor in read_tensors(Location(stage.source)).items()}
     if must_match:
         _check_config(record, location)
     model, lacking = load_base(location, record, stages[-1].config, tensors, choices.dtype)

@@ -18,11 +18,11 @@ from trl_gqa_adapter.models import history
 from trl_gqa_adapter.models.base_weights import has_plain_weights, vocabulary_size
 from trl_gqa_adapter.models.locations import Location
 from trl_gqa_adapter.models.shards import is_sharded
+from trl_gqa_adapter.stacking.stages import active_configs, configs_below
 from trl_gqa_adapter.storage.base_record import describe_base, generation_fields, stored_config, was_resized
 from trl_gqa_adapter.storage.config_file import recorded_base
 from trl_gqa_adapter.tuner.extra_modules import other_methods_layers
 from trl_gqa_adapter.tuner.record import record_of, records_in
-from trl_gqa_adapter.tuner.stacking import active_configs, configs_below
 
 
 @dataclass
@@ -79,7 +79,7 @@ def from_memory(live: nn.Module, choices: Choices) -> TrainedModel:
     return TrainedModel(model, side_files, generation)
 
 
-def _on_a_fresh_base(live: Any, choices: Choices) -> tuple[PreTrainedModel, Location]:
+def _on_a_fresh_base(live: peft.PeftModel, choices: Choices) -> tuple[PreTrainedModel, Location]:
     configs, record = active_configs(live), record_of(live)
     is_disabled = (record and not record.enabled) or any(each.disable_adapters for each in other_methods_layers(live))
     if len(configs) != 1 or is_disabled:

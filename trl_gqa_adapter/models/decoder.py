@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from trl_gqa_adapter.errors import AdapterError, UnsupportedModelError, installed_version
 from trl_gqa_adapter.models.families import (
@@ -21,6 +20,7 @@ from trl_gqa_adapter.models.families import (
     modeling_module,
 )
 
+SLOT = "adaption"  # begins the name of each child that we add to a module of the base
 ATTENTION_NAMES = ("self_attn", "attention", "attn", "mixer")
 SOFTMAX_CLASS = re.compile("(?!.*(Linear|Lightning|Delta|Mamba)).*(Attention|Attn|MLA)")
 HOW_TO_REGISTER = "Call trl_gqa_adapter.register_model_type(model) to check this model and add it, or use LoRA."
@@ -28,7 +28,7 @@ HOW_TO_REGISTER = "Call trl_gqa_adapter.register_model_type(model) to check this
 
 @dataclass
 class Decoder:
-    config: Any  # of the text model
+    config: PretrainedConfig  # of the text model
     backbone: nn.Module  # the outermost module that PEFT and TRL never step around by calling `.forward`
     owner: nn.Module  # the module that loops over the layers
     layers: nn.ModuleList
@@ -123,6 +123,12 @@ def base_of(module: nn.Module) -> nn.Module:
     """The base's own module, inside any wrappers of PEFT's or torch's."""
     inner = unwrapped(module)._modules.get("base_layer") or unwrapped(module)._modules.get("original_module")
     return unwrapped(module) if inner is None else base_of(inner)
+
+
+def base_children(module: nn.Module) -> dict[str, nn.Module]:
+    """By name, without those that hold adapters of ours."""
+    children = module._modules.items()
+    return {name: child for name, child in children if child is not None and not name.startswith(SLOT)}
 
 
 @contextmanager

@@ -4,7 +4,6 @@ The notes are kept on the transformers model, so a copy of it has them too. They
 model that uses only LoRA does not come to need this package.
 """
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +17,7 @@ WEIGHT_OPTIONS = ("variant", "gguf_file")  # with these, `from_pretrained` choos
 
 
 def bare_model(model: nn.Module) -> PreTrainedModel:
-    """The transformers model inside any wrappers of PEFT's, TRL's or torch's."""
+    """The transformers model inside whatever PEFT, TRL or torch has put around it."""
     return next((each for each in model.modules() if isinstance(each, PreTrainedModel)), model)
 
 
@@ -31,12 +30,12 @@ def _write(model: nn.Module, name: str, value: object) -> None:
     attributes[ATTRIBUTE] = {**attributes.get(ATTRIBUTE, {}), name: value}
 
 
-def _among(options: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, str]:
+def _among(options: Mapping[str, object], names: tuple[str, ...]) -> dict[str, str]:
     # From transformers 5, a revision can carry the commit that it stood for.
     return {name: str(getattr(value, "resolved", value)) for name in names if (value := options.get(name))}
 
 
-def note_base_options(model: PreTrainedModel, options: Mapping[str, Any]) -> None:
+def note_base_options(model: PreTrainedModel, options: Mapping[str, object]) -> None:
     if kept := _among(options, LOCATING_OPTIONS + WEIGHT_OPTIONS):
         _write(model, "base_options", kept)
 
@@ -85,8 +84,8 @@ def _note_adapter(model: nn.Module, config: object, notes: dict[str, object]) ->
     _write(model, "adapters", [*others, (config, notes)])
 
 
-def note_load(model: nn.Module, config: object, source: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
-    _note_adapter(model, config, {"location": (os.fspath(source), _among(options, LOCATING_OPTIONS))})
+def note_load(model: nn.Module, config: object, source: Location) -> None:
+    _note_adapter(model, config, {"location": (source.path, _among(source.options, LOCATING_OPTIONS))})
 
 
 def note_tokenizer(model: nn.Module, config: object, tokenizer: object) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,17 +16,24 @@ HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 COMMIT_IN_CACHE = re.compile(r"/snapshots/([0-9a-f]{40})/")
 CONFIG_FILES = ("config.json", "adapter_config.json")
 LOCATING_OPTIONS = ("revision", "subfolder", "cache_dir")
+HUB_OPTIONS = (*LOCATING_OPTIONS, "token", "local_files_only", "force_download", "proxies")
 
 
 class _NoBar(tqdm):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **{**kwargs, "disable": True})
 
 
 @dataclass(frozen=True)
 class Location:
     path: str
-    options: dict[str, Any] = field(default_factory=dict)  # of LOCATING_OPTIONS, as `from_pretrained` takes them
+    options: dict[str, Any] = field(default_factory=dict)  # as `from_pretrained` takes them
+
+    @classmethod
+    def of_call(cls, path: str | os.PathLike[str], arguments: Mapping[str, object]) -> "Location":
+        """With those of a call's keyword arguments that say where to find a file, and how."""
+        arguments = {**arguments, "token": arguments.get("token") or arguments.get("use_auth_token")}
+        return cls(os.fspath(path), {name: arguments[name] for name in HUB_OPTIONS if arguments.get(name)})
 
     def __str__(self) -> str:
         return "/".join(filter(None, [self.path, self.options.get("subfolder")]))
@@ -35,7 +42,8 @@ class Location:
         if os.path.isdir(self.path) or not HUB_NAME.fullmatch(self.path):
             return Path(str(self), name) if self.path and Path(str(self), name).is_file() else None
         lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-        found = cached_file(self.path, name, **self.options, local_files_only=not download, **lenient)
+        offline = {} if download else {"local_files_only": True, "force_download": False}
+        found = cached_file(self.path, name, **{**self.options, **offline, **lenient})
         return None if found is None else Path(found)
 
     def cached_config(self) -> Path | None:

@@ -91,7 +91,7 @@ def state_on_every_rank(model: nn.Module) -> dict[str, Any]:
 
 
 def gathered(module: nn.Module) -> AbstractContextManager[object]:
-    """Undoes ZeRO-3's partitioning for a moment. PEFT's helper for this is missing from the two oldest rows."""
+    """Undoes ZeRO-3's partitioning for a moment. PEFT has a helper for this only from 0.9."""
     if not any(hasattr(parameter, "ds_id") for parameter in module.parameters()):
         return nullcontext()
     import deepspeed

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from trl_gqa_adapter.errors import AdapterError
-from trl_gqa_adapter.models.decoder import base_of, unwrapped
+from trl_gqa_adapter.models.decoder import base_children, base_of, unwrapped
 
 MIXTURE_PARTS = ("experts", "router")
 WIDTH_NAMES = (("in_features", "out_features"), ("infeatures", "outfeatures"), ("input_size", "output_size"))
@@ -27,7 +27,7 @@ def widths_of(projection: nn.Module) -> tuple[int, int] | None:
     """Those of its input and output, for the linear classes that PEFT's LoRA knows, quantized or not."""
     for names in WIDTH_NAMES:
         inputs, outputs = (getattr(projection, name, None) for name in names)
-        is_container = names[0] == "input_size" and any(name != "adaption" for name in projection._modules)
+        is_container = names[0] == "input_size" and base_children(projection)
         if isinstance(inputs, int) and isinstance(outputs, int) and not is_container:
             return inputs, outputs
     weight = getattr(projection, "weight", None) if is_transposed(projection) else None
@@ -42,7 +42,7 @@ def is_transposed(projection: nn.Module) -> bool:
 
 
 def sites_of(layer: nn.Module) -> Iterator[Site]:
-    for name, child in unwrapped(layer).named_children():
+    for name, child in base_children(unwrapped(layer)).items():
         yield from _sites(name, child)
 
 
@@ -57,7 +57,7 @@ def _sites(path: str, module: nn.Module) -> Iterator[Site]:
         # Mamba, whose fused kernels read its other weights without calling their modules.
         yield from _sites(f"{path}.in_proj", module.get_submodule("in_proj"))
     elif not isinstance(module, nn.ModuleList) and not module._modules.keys() & set(MIXTURE_PARTS):
-        inside = [site for name, child in module.named_children() for site in _sites(f"{path}.{name}", child)]
+        inside = [site for name, child in base_children(module).items() for site in _sites(f"{path}.{name}", child)]
         if not inside and _looks_like_a_projection(path, module):
             raise AdapterError(
                 f"{path} is a {kind}, which looks like a projection but does not give its widths, so V2 cannot adapt "

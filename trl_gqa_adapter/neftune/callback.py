@@ -3,11 +3,11 @@
 import math
 import warnings
 from numbers import Real
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from accelerate.state import AcceleratorState
-from transformers import TrainerCallback
+from transformers import PreTrainedModel, TrainerCallback, TrainerState, TrainingArguments
 
 from trl_gqa_adapter.neftune.noise import EmbeddingNoise, noises_on, remove_builtin_noise
 from trl_gqa_adapter.neftune.parallel import measure_for
@@ -42,11 +42,12 @@ class NEFTuneCallback(TrainerCallback):
         self._replicas = 1
         self._has_seen_a_step = False
 
-    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_init_end(self, args: TrainingArguments, state: TrainerState, control: object, **kwargs: object) -> None:
         self._alpha(args)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        model, alpha, scale = kwargs["model"], self._alpha(args), self.scale
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: object, **kwargs: object) -> None:
+        model: PreTrainedModel = kwargs["model"]
+        alpha, scale = self._alpha(args), self.scale
         for other in noises_on(model):  # left by a crash, or put there a moment ago by a second callback
             if other is not self._noise and other.is_running() and not other.saw_embeddings:
                 alpha = _agree(alpha, other.alpha, "a second NEFTuneCallback")
@@ -63,11 +64,11 @@ class NEFTuneCallback(TrainerCallback):
             torch.compiler.reset()  # code that was compiled earlier ignores new hooks
         self.on_step_begin(args, state, control)
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: object, **kwargs: object) -> None:
         if self._noise is not None:
             self._noise.reseed(args.seed, args.process_index // self._replicas, state.global_step)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: object, **kwargs: object) -> None:
         noise, is_first_step = self._noise, not self._has_seen_a_step
         self._has_seen_a_step = True
         if is_first_step and noise is not None and noise.alpha and noise.is_running() and not noise.saw_embeddings:
@@ -75,17 +76,17 @@ class NEFTuneCallback(TrainerCallback):
                 raise RuntimeError(NO_NOISE)
             warnings.warn(NO_NOISE, stacklevel=2)  # transformers' own NEFTune would train on, so this run must too
 
-    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: object, **kwargs: object) -> None:
         if self._noise is not None:
             self._noise.report_unknown_lengths()
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: object, **kwargs: object) -> None:
         if self._noise is not None:
             self._noise.report_unknown_lengths()
             self._noise.remove()
             self._noise = None
 
-    def _alpha(self, args: Any) -> float:
+    def _alpha(self, args: TrainingArguments) -> float:
         argument = getattr(args, "neftune_noise_alpha", None)
         if argument is None:
             return self.noise_alpha
@@ -93,7 +94,7 @@ class NEFTuneCallback(TrainerCallback):
         return _agree(self.noise_alpha, argument, "neftune_noise_alpha")
 
 
-def check_alpha(name: str, alpha: Any) -> None:
+def check_alpha(name: str, alpha: object) -> None:
     if isinstance(alpha, bool) or not isinstance(alpha, Real) or not 0 <= float(alpha) < math.inf:
         raise ValueError(f"{name} must be a finite number, 0 or more, not {alpha!r}.")
 

@@ -3,7 +3,7 @@
 import random
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from trl_gqa_adapter.compat import named_arguments, parameter_names
+from trl_gqa_adapter.compat import Args, Kwargs, named_arguments, parameter_names
 from trl_gqa_adapter.neftune.lengths import example_lengths
 from trl_gqa_adapter.neftune.lookups import (
     UNKNOWN,
@@ -47,7 +47,7 @@ class Hook:
     def __call__(self, *args: Any) -> Any:
         return self.action(*args)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Args:
         return partial, (_do_nothing,)
 
 
@@ -118,7 +118,7 @@ class EmbeddingNoise:
             self._has_warned = True
             warnings.warn(UNKNOWN_LENGTHS, stacklevel=2)
 
-    def _enter_model(self, is_decoder: bool, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _enter_model(self, is_decoder: bool, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         inputs = named_arguments(parameter_names(module.forward) if args else (), args, kwargs)
         if args and "input_ids" not in inputs and are_ids(args[0]):  # under another name, or a hidden signature
             inputs["input_ids"] = args[0]
@@ -128,16 +128,16 @@ class EmbeddingNoise:
         is_decoder = is_decoder or any(call.is_decoder for call in self._pass.calls)
         self._pass.calls.append(ModelCall(inputs, config, is_decoder))
 
-    def _leave_model(self, module: nn.Module, args: tuple[Any, ...], output: object) -> None:
+    def _leave_model(self, module: nn.Module, args: Args, output: object) -> None:
         del self._pass.calls[-1:]
         if not self._pass.calls and self._pass.clean_start is not None:
             self._repeats.note_clean_pass(self._pass.clean_start)
             self._pass.clean_start = None
 
-    def _enter_table(self, table: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+    def _enter_table(self, table: nn.Module, args: Args, kwargs: Kwargs) -> None:
         self._pass.tables.append(next(iter((*args, *kwargs.values())), None))
 
-    def _leave_table(self, is_main: bool, table: nn.Module, args: tuple[Any, ...], embeddings: object) -> Tensor | None:
+    def _leave_table(self, is_main: bool, table: nn.Module, args: Args, embeddings: object) -> Tensor | None:
         ids = self._pass.tables.pop() if self._pass.tables else None
         if self._pass.tables or not isinstance(embeddings, Tensor) or not isinstance(ids, Tensor):
             return None

@@ -1,6 +1,9 @@
-"""Turns the patches on and off. The `for_` modules list them, each with its reason."""
+"""Turns the patches on and off.
 
-import sys
+Each library has a folder, whose `__init__.py` lists its patches: name, reason, targets and wrappers. A wrapper is the
+function that runs in place of its target. Its code is beside that list, and is imported when it is first called.
+"""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -9,14 +12,11 @@ from typing import Literal, NamedTuple
 import wrapt
 
 from trl_gqa_adapter import patch_state
-from trl_gqa_adapter.patches import for_peft, for_torch, for_transformers, for_trl, for_vllm
-from trl_gqa_adapter.patches.edits import Edit, Patch
+from trl_gqa_adapter.patches import peft, torch, trainer, transformers, trl, vllm
+from trl_gqa_adapter.patches.table import Patch
 
-PATCHES = [*for_transformers.PATCHES, *for_peft.PATCHES, *for_trl.PATCHES, *for_torch.PATCHES]
-
-_wanted: dict[str, Patch] = {}  # those that are on, or waiting for their library
-_applied: dict[tuple[str, str], list[Edit]] = {}  # by patch name and module name
-_watched: set[str] = set()
+PATCHES = [*transformers.PATCHES, *trainer.PATCHES, *peft.PATCHES, *trl.PATCHES, *torch.PATCHES]
+_ALL_PATCHES = list(dict.fromkeys([*PATCHES, *vllm.PATCHES]))
 
 
 class PatchStatus(NamedTuple):
@@ -33,45 +33,34 @@ def patch() -> None:
 
 def patch_vllm() -> None:
     """The entry point that every vLLM process calls, whatever model it serves."""
-    _turn_on(for_vllm.PATCHES)
+    _turn_on(vllm.PATCHES)
 
 
 def _turn_on(patches: list[Patch]) -> None:
-    _wanted.update({each.name: each for each in patches})
+    for each in patches:
+        each.is_on = True
     with _all_or_nothing():
         for name in dict.fromkeys(name for each in patches for name in each.modules):
-            if name not in _watched:
-                _watched.add(name)
-                wrapt.register_post_import_hook(_patch_module, name)
-            elif name in sys.modules:
-                _patch_module(sys.modules[name])
+            wrapt.register_post_import_hook(_patch_module, name)  # which calls it now if the module is imported
 
 
 def unpatch() -> None:
     """Restore every original. A model adapted earlier raises until `patch()` is called again."""
     patch_state.patched = False
-    _wanted.clear()  # wrapt cannot take an import hook back
-    while _applied:
-        for edit in reversed(_applied.popitem()[1]):
-            edit.undo()
+    for each in reversed(_ALL_PATCHES):
+        each.turn_off()  # wrapt cannot take an import hook back
 
 
 def status() -> list[PatchStatus]:
     """Each patch, why it exists, and whether it is in place."""
-    applied = {name for (name, _), edits in _applied.items() if edits}
     idle: Literal["waiting", "off"] = "waiting" if patch_state.patched else "off"
-    return [PatchStatus(each.name, each.reason, "applied" if each.name in applied else idle) for each in PATCHES]
+    return [PatchStatus(each.name, each.reason, "applied" if any(each.applied.values()) else idle) for each in PATCHES]
 
 
 def _patch_module(module: ModuleType) -> None:
     with _all_or_nothing():
-        for each in list(_wanted.values()):
-            key = (each.name, module.__name__)
-            if module.__name__ in each.modules and key not in _applied:
-                done = _applied[key] = []
-                for edit in each.edits(module):
-                    edit.apply()
-                    done.append(edit)
+        for each in _ALL_PATCHES:
+            each.apply_to(module)
 
 
 @contextmanager

@@ -3,18 +3,19 @@
 import functools
 import gc
 import inspect
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from dataclasses import dataclass, make_dataclass
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from dataclasses import make_dataclass
 from types import FunctionType, ModuleType
 from typing import Any, Protocol, TypeGuard
 
 from trl_gqa_adapter.errors import missing_seam
+from trl_gqa_adapter.patches.call import Wrapper, run_wrapper
 
 ABSENT = object()
 
 # A wrapper is looked up when it is called. A patch is applied in the middle of a library's import, which the wrapper's
 # own module may have started.
-FindWrapper = Callable[[], Callable[..., Any]]
+FindWrapper = Callable[[], Wrapper]
 
 
 class Edit(Protocol):
@@ -23,18 +24,10 @@ class Edit(Protocol):
     def undo(self) -> None: ...
 
 
-@dataclass
-class Patch:
-    name: str
-    reason: str
-    modules: list[str]  # the patch reaches each of these as soon as it is imported
-    edits: Callable[[ModuleType], Iterable[Edit]]
-
-
 class SetAttribute:
     """Sets an attribute of a class or a module."""
 
-    def __init__(self, owner: Any, name: str, value: Any) -> None:
+    def __init__(self, owner: object, name: str, value: object) -> None:
         self.owner, self.name, self.value = owner, name, value
         self.original = vars(owner).get(name, ABSENT)
 
@@ -53,7 +46,7 @@ class SetAttribute:
 class SetItem:
     """Replaces an entry of a registry."""
 
-    def __init__(self, registry: MutableMapping[Any, Any], key: Any, value: Any) -> None:
+    def __init__(self, registry: MutableMapping[str, object], key: str, value: object) -> None:
         self.registry, self.key, self.value, self.original = registry, key, value, registry[key]
 
     def apply(self) -> None:
@@ -65,18 +58,18 @@ class SetItem:
 
 
 class WrapAttribute(SetAttribute):
-    """Makes a method, or a module's function, run `wrapper(original, *args, **kwargs)`."""
+    """Makes a method, or a module's function, run a wrapper."""
 
-    def __init__(self, owner: Any, name: str, find_wrapper: FindWrapper) -> None:
+    def __init__(self, owner: object, name: str, find_wrapper: FindWrapper) -> None:
         descriptor = vars(owner).get(name)
         kind = type(descriptor) if isinstance(descriptor, (classmethod, staticmethod)) else None
         original = require(owner, name) if kind is None else vars(owner)[name].__func__
         self.is_applied = False
 
         @functools.wraps(original)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
+        def wrapped(*args: object, **kwargs: object) -> object:
             # Once undone, it is still called by any wrapper that another library has put around it.
-            return find_wrapper()(original, *args, **kwargs) if self.is_applied else original(*args, **kwargs)
+            return run_wrapper(find_wrapper(), original, args, kwargs) if self.is_applied else original(*args, **kwargs)
 
         super().__init__(owner, name, wrapped if kind is None else kind(wrapped))
 
@@ -90,7 +83,7 @@ class WrapAttribute(SetAttribute):
 
 
 class WrapFunction:
-    """Makes a function run `wrapper(original, *args, **kwargs)`, for everyone who holds it already.
+    """Makes a function run a wrapper, for everyone who holds it already.
 
     Scripts copy PEFT's functions by `from peft import ...`, into partials and into wrappers of their own, where a new
     attribute would not reach. So the function object stays, and gets the code of `_forward_call`.
@@ -114,16 +107,19 @@ class WrapFunction:
         self.function.__kwdefaults__ = self.original.__kwdefaults__
         del vars(self.function)["__wrapped__"]
 
-
-def _forward_call(*args: Any, _trl_gqa_adapter: WrapFunction, **kwargs: Any) -> Any:
-    return _trl_gqa_adapter.find_wrapper()(_trl_gqa_adapter.original, *args, **kwargs)
-
-
-def _forward_generator(*args: Any, _trl_gqa_adapter: WrapFunction, **kwargs: Any) -> Iterator[object]:
-    yield from _trl_gqa_adapter.find_wrapper()(_trl_gqa_adapter.original, *args, **kwargs)
+    def run(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+        return run_wrapper(self.find_wrapper(), self.original, args, kwargs)
 
 
-def add_dataclass_fields(stock: type, fields: list[tuple[str, Any, Any]]) -> Iterator[Edit]:
+def _forward_call(*args: object, _trl_gqa_adapter: WrapFunction, **kwargs: object) -> object:
+    return _trl_gqa_adapter.run(args, kwargs)
+
+
+def _forward_generator(*args: object, _trl_gqa_adapter: WrapFunction, **kwargs: object) -> Iterator[object]:
+    yield from _trl_gqa_adapter.run(args, kwargs)
+
+
+def add_dataclass_fields(stock: type, fields: Sequence[tuple[str, object, object]]) -> Iterator[Edit]:
     """The class is edited in place, because the user's script may have imported it already."""
     extended = make_dataclass(stock.__name__, fields, bases=(stock,))
     for name in ("__init__", "__repr__", "__eq__", "__dataclass_fields__", *(field[0] for field in fields)):
@@ -131,9 +127,13 @@ def add_dataclass_fields(stock: type, fields: list[tuple[str, Any, Any]]) -> Ite
     yield SetAttribute(stock, "__annotations__", {**stock.__annotations__, **extended.__annotations__})
 
 
-def require(owner: Any, name: str) -> Any:
+def require(owner: object, name: str) -> Any:
     if not hasattr(owner, name):
-        path = owner.__name__ if isinstance(owner, ModuleType) else f"{owner.__module__}.{owner.__name__}"
+        path = (
+            owner.__name__
+            if isinstance(owner, ModuleType)
+            else f"{owner.__module__}.{getattr(owner, '__name__', owner)}"
+        )
         raise missing_seam(path.partition(".")[0], f"{path}.{name}")
     return getattr(owner, name)
 

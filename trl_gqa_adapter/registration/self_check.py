@@ -5,15 +5,18 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from trl_gqa_adapter.attention import dispatch_seam
-from trl_gqa_adapter.compat import named_arguments, parameter_names
+from trl_gqa_adapter.compat import Args, Kwargs, named_arguments, parameter_names
 from trl_gqa_adapter.models.base_weights import compute_dtype
 from trl_gqa_adapter.models.decoder import Decoder, in_eval_mode
+from trl_gqa_adapter.parts.prompt import GATE, GatedPrompt
 from trl_gqa_adapter.tuner.config import AdaptionPromptConfig
 from trl_gqa_adapter.tuner.peft_tuner import AdaptionPromptTuner
-from trl_gqa_adapter.tuner.prompt import GATE, GatedPrompt
+from trl_gqa_adapter.tuner.plan import make_plan
+from trl_gqa_adapter.tuner.record import Holder, Record
 
 TOKENS = 4  # few enough to fit any sliding window
 
@@ -23,17 +26,19 @@ class WrongLayoutError(Exception):
 
 
 class Recorder(dispatch_seam.LayerCall):
-    def __init__(self, attention: Any, inputs: dict[str, Any]) -> None:
+    def __init__(self, attention: nn.Module, inputs: Kwargs) -> None:
         super().__init__([])
         self.attention, self.inputs = attention, inputs
 
-    def attend(self, function: Callable[..., Any], attention: Any, query: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def attend(
+        self, function: Callable[..., Any], attention: nn.Module, query: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
         result = function(attention, query, *args, **kwargs)
         self.query, self.keys, self.values, self.options, self.output = query, args[0], args[1], kwargs, result[0]
         return result
 
 
-def check_model(model: Any, decoder: Decoder) -> None:
+def check_model(model: PreTrainedModel, decoder: Decoder) -> None:
     _check_structure(model, decoder)
     tolerance = max(1e-3, 8 * torch.finfo(compute_dtype(model)).eps)
     with torch.no_grad(), torch.random.fork_rng(), in_eval_mode(model):
@@ -53,17 +58,17 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return ((actual.float() - expected.float()).norm() / expected.float().norm()).nan_to_num(torch.inf).item()
 
 
-def _check_structure(model: Any, decoder: Decoder) -> None:
+def _check_structure(model: PreTrainedModel, decoder: Decoder) -> None:
     if model.config.is_encoder_decoder:
         raise WrongLayoutError("it is an encoder-decoder")
     if not decoder.has_dispatch:
         raise WrongLayoutError("its attention layers do not look their function up in ALL_ATTENTION_FUNCTIONS")
 
 
-def _record_layer_calls(model: Any, decoder: Decoder, ids: Tensor) -> list[Recorder]:
+def _record_layer_calls(model: PreTrainedModel, decoder: Decoder, ids: Tensor) -> list[Recorder]:
     calls = []
 
-    def record(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def record(attention: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         calls.append(Recorder(attention, named_arguments(parameter_names(attention.forward), args, kwargs)))
         return args, {**kwargs, dispatch_seam.CALL: calls[-1]}
 
@@ -101,10 +106,11 @@ def _check_own_keys(call: Recorder, tolerance: float) -> None:
         raise WrongLayoutError("a token's keys or values depend on its position or its neighbours, rotation aside")
 
 
-def _check_whole_model(model: Any, decoder: Decoder, ids: Tensor, tolerance: float) -> None:
+def _check_whole_model(model: PreTrainedModel, decoder: Decoder, ids: Tensor, tolerance: float) -> None:
     base, base_cache_error = model(input_ids=ids)[0], _cache_error(model, ids)
     config = AdaptionPromptConfig(adapter_len=TOKENS + 1, adapter_layers=len(decoder.attentions))
-    tuner = AdaptionPromptTuner(model, config, "self_check")
+    plan = make_plan(model, config)
+    tuner = AdaptionPromptTuner(model, Record(model, decoder, Holder.PEFT_MODEL), "self_check", plan)
     try:
         if _error(model(input_ids=ids)[0], base) > tolerance:
             raise WrongLayoutError("a zero gate changes its output")
@@ -119,7 +125,7 @@ def _check_whole_model(model: Any, decoder: Decoder, ids: Tensor, tolerance: flo
         tuner.unload()
 
 
-def _cache_error(model: Any, ids: Tensor) -> float:
+def _cache_error(model: PreTrainedModel, ids: Tensor) -> float:
     if not model.can_generate():
         return 0.0
     options = {"do_sample": False, "num_beams": 1, "output_logits": True, "return_dict_in_generate": True}

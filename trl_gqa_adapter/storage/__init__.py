@@ -1,1 +1,1 @@
-"""Saved adapters: the config file, the tensors' keys, and the checks on a file. See docs/file-format.md."""
+"""Saved adapters: the one load, the one save, and the formats. See docs/file-format.md."""

@@ -126,8 +126,8 @@ def _as_json(fields: Fields) -> Fields:
 def _replaced_modules(base: PreTrainedModel, adapter_name: str, is_resized: bool) -> tuple[str, ...]:
     """The key prefixes of modules whose weights come from an adapter's file. In the base they may be random."""
     modules = embedding_tables(base) if is_resized else []
-    modules += [module for record in records_in(base) for module in record.pinned.wrappers]  # of the adapter below
-    for wrapper in extra_modules.wrappers_in(base):
-        if extra_modules.token_layer(wrapper) is None and adapter_name in extra_modules.adapter_names(wrapper):
-            modules.append(wrapper)
+    modules += [module for record in records_in(base) for module in record.pinned.extras]  # of the adapter below
+    for extra in extra_modules.extras_in(base):
+        if extra_modules.token_layer(extra) is None and adapter_name in extra_modules.adapter_names(extra):
+            modules.append(extra)
     return tuple(plain_key(f"{path}.") for path, module in base.named_modules() if module in modules)

@@ -2,20 +2,20 @@
 
 from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.base_weights import embedding_tables
 from trl_gqa_adapter.models.shards import state_on_every_rank
-from trl_gqa_adapter.storage.keys import is_wrapped_base, plain_key, stable_key
+from trl_gqa_adapter.storage.keys import is_of_a_part, is_wrapped_base, plain_key, stable_key
 from trl_gqa_adapter.tuner.extra_modules import modules_named
 from trl_gqa_adapter.tuner.plan import Plan
 
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
-# PEFT saves a resized embedding with everything in its wrapper, so these repeat what the file holds elsewhere.
+# PEFT saves a resized embedding with everything in its extra, so these repeat what the file holds elsewhere.
 REPEATS = (".modules_to_save.", ".trainable_tokens_original", ".trainable_tokens_delta.")
 
 
@@ -26,10 +26,6 @@ class CheckedTensors:
     weights: dict[str, Tensor] = field(default_factory=dict)  # for the adapter's copy if it has one, or else the base
     base_weights: dict[str, Tensor] = field(default_factory=dict)  # for the base, even where there is a copy
     token_rows: dict[str, Tensor] = field(default_factory=dict)  # by the path of their table
-
-    @property
-    def has_parts_only(self) -> bool:
-        return not (self.weights or self.base_weights or self.token_rows)
 
 
 def check_tensors(
@@ -45,11 +41,14 @@ def check_tensors(
 def base_tensors(model: nn.Module) -> dict[str, tuple[str, Tensor]]:
     """By plain key: the key in the model's state dict, and the tensor."""
     state = state_on_every_rank(model)
-    ours = (*REPEATS, ".adaption.")
-    return {plain_key(key): (key, tensor) for key, tensor in state.items() if not any(each in key for each in ours)}
+    return {
+        plain_key(key): (key, tensor)
+        for key, tensor in state.items()
+        if not is_of_a_part(key) and not any(each in key for each in REPEATS)
+    }
 
 
-def embedding_paths(model: Any) -> list[str]:
+def embedding_paths(model: PreTrainedModel) -> list[str]:
     tables = embedding_tables(model)
     return [plain_key(path) for path, module in model.named_modules() if module in tables]
 
@@ -156,7 +155,7 @@ def _is_under(key: str, paths: list[str]) -> bool:
     return any(key.startswith(f"{path}.") for path in paths)
 
 
-def _token_counts(model: Any, plan: Plan) -> dict[str, int]:
+def _token_counts(model: PreTrainedModel, plan: Plan) -> dict[str, int]:
     """How many rows each table trains, by its path."""
     tokens = plan.config.trainable_token_indices
     if isinstance(tokens, dict):

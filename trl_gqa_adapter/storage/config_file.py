@@ -5,9 +5,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.stacking.lower_adapters import LowerAdapter
 from trl_gqa_adapter.storage.base_record import BaseRecord
 from trl_gqa_adapter.tuner.config import (
     AdaptionPromptConfig,
@@ -17,7 +18,9 @@ from trl_gqa_adapter.tuner.config import (
     is_prompt_config,
     own_configs,
 )
-from trl_gqa_adapter.tuner.lower_adapters import LowerAdapter
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 Fields = dict[str, Any]
 
@@ -28,11 +31,11 @@ OUR_KEY = "trl_gqa_adapter"
 NOT_FOR_STOCK = "needs trl_gqa_adapter"
 # That error does not quote the name, but stock PEFT's error or warning about an unknown key does.
 NAMES_US = "needs_trl_gqa_adapter"
-# Lets a resumed run see that it must read the config, which PEFT does not do for an adapter that it has already.
-STACKED_NOTE = "adapter_below.txt"
+STACKED_NOTE = "adapter_below.txt"  # for people who look into the folder
+CONFIG_FILE = "adapter_config.json"
 
 
-def _field_names(config_class: type[Any]) -> list[str]:
+def _field_names(config_class: type["DataclassInstance"]) -> list[str]:
     return [field.name for field in dataclasses.fields(config_class)]
 
 
@@ -73,10 +76,6 @@ def recording(config: PeftConfig, base: BaseRecord, below: list[LowerAdapter]) -
         config.auto_mapping = before
 
 
-def has_stacked_note(folder: str | Path) -> bool:
-    return Path(folder, STACKED_NOTE).is_file()
-
-
 def write_stacked_note(folder: Path, config: PeftConfig) -> None:
     note = folder / STACKED_NOTE
     note.unlink(missing_ok=True)
@@ -112,18 +111,15 @@ def from_saved(fields: Fields) -> Fields:
     if fields.get("peft_type") != PROMPT_TYPE:
         return fields
     known = _field_names(AdaptionPromptConfig)
-    if unknown := fields.keys() - {
-        *known,
-        "peft_version",
-        NAMES_US,
-    }:  # as PEFT does from 0.15. Earlier releases would raise.
+    # As PEFT does from 0.15. Earlier releases would raise.
+    if unknown := fields.keys() - {*known, "peft_version", NAMES_US}:
         warnings.warn(f"Ignoring {sorted(unknown)} in adapter_config.json. A later peft may use them.", stacklevel=2)
     return {name: value for name, value in fields.items() if name in known}
 
 
 def with_block_applied(config: PeftConfig) -> PeftConfig:
     """The config that was saved, given the one that PEFT built. Of the block, only `_of_the_model` stays in it."""
-    block = _block(config.auto_mapping)
+    block = _block(getattr(config, "auto_mapping", None))
     if not block:
         return config
     kept = {OUR_KEY: _of_the_model(block)} if _of_the_model(block) else {}
@@ -142,7 +138,7 @@ def _of_the_model(block: Fields) -> Fields:
 
 def _own_entry(block: Fields, config_class: type[OwnConfig]) -> Fields:
     entry = block[config_class.saved_as]
-    return config_class.implied_if_not_saved | entry if isinstance(entry, dict) else {}
+    return entry if isinstance(entry, dict) else {}
 
 
 def _block(auto_mapping: object) -> Fields:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from trl_gqa_adapter.compat import uncompiled
 from trl_gqa_adapter.models.base_weights import has_plain_weights
-from trl_gqa_adapter.models.decoder import base_of, unwrapped
-from trl_gqa_adapter.tuner.extra_modules import WRAPPER_CLASS, original_module
-from trl_gqa_adapter.tuner.lower_adapters import fingerprints
+from trl_gqa_adapter.models.decoder import base_children, base_of, unwrapped
+from trl_gqa_adapter.stacking.lower_adapters import fingerprints
+from trl_gqa_adapter.tuner.extra_modules import EXTRA_CLASS, original_module
 
 LEAST_SAMPLE = 4096
 RENAMED_BETWEEN_RELEASES = ("model", "language_model")  # parts of a path
@@ -38,12 +38,11 @@ def digests_of(base: nn.Module) -> dict[str, list[str]]:
 def _base_modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, bool]]:
     module = unwrapped(uncompiled(module))
     is_merged_into = isinstance(module, BaseTunerLayer) and module.merged
-    module = base_of(original_module(module) if isinstance(module, WRAPPER_CLASS) else module)
+    module = base_of(original_module(module) if isinstance(module, EXTRA_CLASS) else module)
     yield prefix, module, is_merged_into
     if not isinstance(module, BaseTunerLayer):  # on peft 0.6, a LoRA layer holds the base's weight itself
-        for name, child in module._modules.items():
-            if child is not None and name != "adaption":
-                yield from _base_modules(child, f"{prefix}{name}.")
+        for name, child in base_children(module).items():
+            yield from _base_modules(child, f"{prefix}{name}.")
 
 
 def _sample(weight: Tensor) -> Tensor:

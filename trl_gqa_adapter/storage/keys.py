@@ -1,26 +1,33 @@
-"""A tensor's name in a file, in a model's state dict, and with every wrapper left out."""
+"""A tensor's name in a file, in a model's state dict, and in the bare model."""
 
 import re
 
 from torch import nn
 
 from trl_gqa_adapter.errors import AdapterError
+from trl_gqa_adapter.models.decoder import SLOT
 
 PEFT_PREFIX = "base_model.model."
 _HIDDEN_FROM_STATE_DICTS = re.compile(r"(?<![^.])(_fsdp_wrapped_module|_checkpoint_wrapped_module)(\.|$)")
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
 _PEFT_MODELS = re.compile(r"^(base_model\.model\.)+")
 _WRAPPED_BASE = re.compile(r"\.(original_module|(token_adapter\.)?base_layer)(?=\.)")
+_OF_A_PART = re.compile(rf"\.{SLOT}\w*\.adapters\.")
 _WITHIN_A_LAYER = re.compile(r"(?:.*\.)?(\d+\..*)")
 
 
 def plain_key(key: str) -> str:
     """The name that the tensor would have in the bare model."""
-    return _PEFT_MODELS.sub("", without_inner_wrappers(key))
+    return _PEFT_MODELS.sub("", without_inner_modules(key))
 
 
-def without_inner_wrappers(key: str) -> str:
+def without_inner_modules(key: str) -> str:
     return _WRAPPED_BASE.sub("", _COMPILED.sub("", _HIDDEN_FROM_STATE_DICTS.sub("", key)))
+
+
+def is_of_a_part(key: str) -> bool:
+    """For a key in a model's state dict."""
+    return _OF_A_PART.search(key) is not None
 
 
 def is_wrapped_base(key: str) -> bool:

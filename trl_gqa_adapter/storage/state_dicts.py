@@ -11,7 +11,7 @@ from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.base_weights import vocabulary_size
 from trl_gqa_adapter.models.shards import is_left_out_by_fsdp1, is_sharded_tensor, laid_out_as, times, whole
 from trl_gqa_adapter.storage.checks import TOKEN_ROWS, CheckedTensors, base_tensors, embedding_paths
-from trl_gqa_adapter.storage.keys import Paths, plain_key, stable_key, without_inner_wrappers
+from trl_gqa_adapter.storage.keys import Paths, plain_key, stable_key, without_inner_modules
 from trl_gqa_adapter.tuner.extra_modules import token_layer
 from trl_gqa_adapter.tuner.record import Adapter
 
@@ -21,11 +21,11 @@ def saved_tensors(model: nn.Module, adapter: Adapter, state_dict: Mapping[str, T
     paths, saved = Paths(model), {}
     if is_left_out_by_fsdp1(model):
         return {}
-    for plan, part in zip(adapter.plan.parts, adapter.parts, strict=True):
+    for plan, part in adapter.planned_parts():
         for name in part.tensor_names:
-            key = without_inner_wrappers(f"{paths[plan.host]}.{name}")
-            saved[key] = times(_whole(state_dict, f"{paths[part]}.{name}"), part.scale(name))
-    buffers = set(model.buffers()) if adapter.wrappers else set()
+            key = without_inner_modules(f"{paths[plan.host]}.{name}")
+            saved[key] = times(_whole(state_dict, f"{paths[part]}.{name}"), part.step_size(name))
+    buffers = set(model.buffers()) if adapter.extras else set()
     for saved_key, key, tensor in _extra_keys(paths, adapter):
         is_left_out_buffer = key not in state_dict and tensor in buffers
         saved[saved_key] = tensor if is_left_out_buffer else _whole(state_dict, key)
@@ -59,7 +59,7 @@ def load_tensors(model: nn.Module, adapter: Adapter, checked: CheckedTensors) ->
     for part, tensors in zip(adapter.parts, checked.parts, strict=True):
         for name, tensor in tensors.items():
             key = f"{paths[part]}.{name}"
-            state_dict[key], targets[key] = part.unscaled(name, tensor), getattr(part, name)
+            state_dict[key], targets[key] = part.in_steps(name, tensor), getattr(part, name)
     rest = {**checked.weights, **{f"{path}.{TOKEN_ROWS}": rows for path, rows in checked.token_rows.items()}}
     for saved_key, key, target in _extra_keys(paths, adapter):
         if plain_key(saved_key) in rest:
@@ -74,18 +74,20 @@ def load_tensors(model: nn.Module, adapter: Adapter, checked: CheckedTensors) ->
     # Not a copy into each parameter: FSDP's hooks on this method know how its shards are laid out.
     result = model.load_state_dict({key: laid_out_as(targets[key], state_dict[key]) for key in targets}, strict=False)
     if result.unexpected_keys:
-        raise AdapterError(f"The model did not take {result.unexpected_keys[0]}. A wrapper may have renamed it.")
+        raise AdapterError(
+            f"The model did not take {result.unexpected_keys[0]}. A module around it may have renamed it."
+        )
 
 
 def _extra_keys(paths: Paths, adapter: Adapter) -> Iterator[tuple[str, str, Tensor]]:
-    """For each tensor in the adapter's wrappers: its key in a file, its key in the state dict, and the tensor."""
-    for wrapper in adapter.wrappers:
-        if (rows := token_layer(wrapper)) is None:
-            module = wrapper.modules_to_save[adapter.name]
-            for name in adapter.copied_names[wrapper]:
-                yield f"{paths[wrapper]}.{name}", f"{paths[module]}.{name}", attrgetter(name)(module)
+    """For each tensor in the adapter's extras: its key in a file, its key in the state dict, and the tensor."""
+    for extra in adapter.extras:
+        if (rows := token_layer(extra)) is None:
+            module = extra.modules_to_save[adapter.name]
+            for name in adapter.copied_names[extra]:
+                yield f"{paths[extra]}.{name}", f"{paths[module]}.{name}", attrgetter(name)(module)
         elif not rows.tied_adapter:
-            key = f"{paths[wrapper]}.{TOKEN_ROWS}"
+            key = f"{paths[extra]}.{TOKEN_ROWS}"
             yield key, f"{key}.{adapter.name}", rows.trainable_tokens_delta[adapter.name]
 
 

@@ -1,1 +1,1 @@
-"""The adapters themselves: their configs, their modules, and the record of what they added to a model."""
+"""The configs, and the record of the adapters on one model: planning, adding, switching, merging and removing."""

@@ -1,4 +1,4 @@
-"""The configs. Each of ours says which parts it adds, so other code needs to tell only ours from PEFT's plain one."""
+"""The configs. An `OwnConfig` lists its parts, so other code only tells those from PEFT's `AdaptionPromptConfig`."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,10 +10,10 @@ import torch
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.decoder import Decoder
 from trl_gqa_adapter.models.sites import sites_of
+from trl_gqa_adapter.parts.part import PartPlan
+from trl_gqa_adapter.parts.prompt import GATE, PROMPT, PromptPlan
+from trl_gqa_adapter.parts.scale import DOWN, SCALE, UP, ScalePlan
 from trl_gqa_adapter.patch_state import require_patches
-from trl_gqa_adapter.tuner.part import PartPlan
-from trl_gqa_adapter.tuner.prompt import GATE, PROMPT, PromptPlan
-from trl_gqa_adapter.tuner.scale import DOWN, SCALE, UP, ScalePlan
 
 if TYPE_CHECKING:
 
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
     @dataclass
     class AdaptionPromptConfig(PeftConfig):
-        """With the two fields that `patches.for_peft` adds."""
+        """With the two fields that `patches.peft` adds."""
 
         target_modules: str | None = None
         adapter_len: int | None = None
@@ -63,7 +63,6 @@ class OwnConfig(AdaptionPromptConfig):
     saved_as: ClassVar[str]  # the key of its own fields in adapter_config.json
     file_format: ClassVar[int] = 1
     step_fields: ClassVar[tuple[str, ...]]  # those that `step_sizes` reads
-    implied_if_not_saved: ClassVar[dict[str, Any]] = {}  # how the releases that lacked a field behaved
 
     modules_to_save: list[str] | None = None
     trainable_token_indices: list[int] | dict[str, list[int]] | None = None
@@ -102,8 +101,8 @@ class OwnConfig(AdaptionPromptConfig):
 class LlamaAdapterConfig(OwnConfig):
     """An adaption prompt that trains at LoRA's learning rates.
 
-    The optimizer sees the prompt and the gate divided by their scales, so each step moves them that much further.
-    The prompt's scale and spread are in units of the layer's own input, which lets them carry over between models.
+    The optimizer sees the prompt and the gate divided by their step sizes, so each step moves them that much further.
+    The prompt's step size and spread are in units of the layer's own input, which lets them carry over between models.
 
     Args:
         adapter_len: Prompt tokens in each layer.
@@ -122,7 +121,7 @@ class LlamaAdapterConfig(OwnConfig):
     adapter_layers: int | None = None
     gate: Literal["scalar", "per_head"] = "scalar"  # which learns no slower than a gate for each head
     prompt_std: float = 0.25  # four times more, or less, learns more slowly
-    prompt_scale: float = 32.0  # doubling both scales acts as doubling the rate: better on GSM8K, worse on WordNet
+    prompt_scale: float = 32.0  # doubling both step sizes acts as doubling the rate: better on GSM8K, worse on WordNet
     gate_scale: float = 8.0
 
     def check_fields(self) -> None:
@@ -130,14 +129,15 @@ class LlamaAdapterConfig(OwnConfig):
             raise AdapterError(f'gate must be "scalar" or "per_head", not {self.gate!r}.')
         _check_size("prompt_std", self.prompt_std)
         for field in self.step_fields:
-            _check_scale(field, getattr(self, field))
+            _check_step_size(field, getattr(self, field))
 
     def plan_parts(self, decoder: Decoder) -> list[PartPlan]:
         if self.adapter_layers is None:
             self.adapter_layers = sum(index >= SPARED_LOWEST_LAYERS for index in decoder.attentions) or 1
-        start: dict[str, Any] = {"has_gate_per_head": self.gate == "per_head", "std": self.prompt_std}
+        per_head = self.gate == "per_head"
         return [
-            replace(plan, **start, steps=self.step_sizes(decoder, plan.index)) for plan in plan_prompts(self, decoder)
+            replace(plan, has_gate_per_head=per_head, std=self.prompt_std, steps=self.step_sizes(decoder, plan.index))
+            for plan in plan_prompts(self, decoder)
         ]
 
     def step_sizes(self, decoder: Decoder, index: int) -> dict[str, float]:
@@ -172,7 +172,6 @@ class LlamaAdapterV2Config(LlamaAdapterConfig):
         "up_step",
         "up_taper",
     )
-    implied_if_not_saved: ClassVar[dict[str, Any]] = {"up_taper": 1.0}
 
     prompt_scale: float = 16.0
     gate_scale: float = 2.0  # 32 and 8 help a little at 2e-4, and make runs of 400 steps worse at 2e-3 and above
@@ -252,7 +251,7 @@ def _check_size(field: str, value: object) -> None:
         raise AdapterError(f"{field} must be a positive number that fits in fp32, not {value!r}.")
 
 
-def _check_scale(field: str, value: float) -> None:
+def _check_step_size(field: str, value: float) -> None:
     _check_size(field, value)
     if math.frexp(value)[0] != 0.5:
         raise AdapterError(f"{field} must be a power of two, so that saving is exact, not {value!r}.")

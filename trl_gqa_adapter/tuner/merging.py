@@ -7,12 +7,13 @@ from torch import nn
 
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.copies import with_own_weights
-from trl_gqa_adapter.tuner.part import Part, PartPlan
-from trl_gqa_adapter.tuner.record import Adapter
+from trl_gqa_adapter.parts.part import Part, PartPlan
+from trl_gqa_adapter.tuner.record import Record
 
 
-def merge(model: nn.Module, adapters: list[Adapter]) -> None:
-    pairs = [pair for adapter in adapters for pair in zip(adapter.plan.parts, adapter.parts, strict=True)]
+def merge(model: nn.Module, record: Record, names: list[str]) -> None:
+    adapters = [record.adapter(name) for name in names]
+    pairs = record.parts_in_order(adapters)
     folds = [plan.prepare_fold(part) for plan, part in pairs]
     if not all(parameter.isfinite().all() for adapter in adapters for parameter in adapter.parameters()):
         raise AdapterError("Cannot merge an adapter that holds NaN or inf. Its run has probably diverged.")

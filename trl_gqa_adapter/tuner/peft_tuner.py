@@ -1,47 +1,38 @@
 """The tuner that a PeftModel gets for ADAPTION_PROMPT: one class of our own for every PEFT release."""
 
 from contextlib import AbstractContextManager, nullcontext
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from peft.tuners.tuners_utils import BaseTuner
 from torch import nn
+from transformers import PreTrainedModel
 
 from trl_gqa_adapter.compat import stock_ignores_inference_mode
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.base_weights import compute_dtype
+from trl_gqa_adapter.parts.layer import CANNOT_MERGE_FOR_A_WHILE, as_names
 from trl_gqa_adapter.tuner import extra_modules
 from trl_gqa_adapter.tuner.config import AdaptionPromptConfig
-from trl_gqa_adapter.tuner.layer import CANNOT_MERGE_FOR_A_WHILE, as_names
-from trl_gqa_adapter.tuner.lower_adapters import PinnedModules
 from trl_gqa_adapter.tuner.merging import merge
+from trl_gqa_adapter.tuner.mixed_batch import using_row_names
+from trl_gqa_adapter.tuner.pinned import PinnedModules
 from trl_gqa_adapter.tuner.plan import Plan, make_plan
 from trl_gqa_adapter.tuner.record import Record, check_name, record_of
-from trl_gqa_adapter.tuner.row_names import using_row_names
-from trl_gqa_adapter.tuner.stacking import new_record
-
-# True while PEFT builds an adapter only to overwrite it from a file.
-is_loading = ContextVar("is_loading", default=False)
 
 
 class AdaptionPromptTuner(nn.Module):
-    """Where PeftModel makes an adapter's wrappers itself, `integrations.peft_model` adds them to the record."""
+    """Where PeftModel makes an adapter's extras itself, `patches.peft.adapters` adds them to the record."""
 
-    reference: str | None = None  # a frozen adapter that `disable_adapter()` switches to, in place of none
-
-    def __init__(self, model: nn.Module, config: AdaptionPromptConfig, adapter_name: str) -> None:
+    def __init__(self, model: PreTrainedModel, record: Record, adapter_name: str, plan: Plan) -> None:
+        """Takes a new, empty record."""
         super().__init__()
-        check_has_no_prompts(model)
-        check_name(adapter_name, [])
-        plan = make_plan(model, config)
-        parts = plan.build_parts(is_loading.get())
-        self.model = model
+        self.model, self._record = model, record
         self.peft_config = {adapter_name: plan.config}
         self.active_adapter: str | list[str] = adapter_name
-        self._record = new_record(model, plan.decoder, "peft")
-        self._record.add(adapter_name, plan, parts)
-        self._record.switch([adapter_name], enabled=True)
-        with self._record.removed_on_failure(model), self._record.claiming_wrappers(model, adapter_name):
+        with record.removed_on_failure(model):
+            record.add(adapter_name, plan)
+        record.switch([adapter_name], enabled=True)
+        with record.removed_on_failure(model), record.claiming_extras(model, adapter_name):
             extra_modules.wrap(model, plan.config, adapter_name)
         # Stock PEFT takes an inactive prompt out of the model, and later puts it back with its flags as they were.
         self._flags_while_inactive: dict[str, list[bool]] = {}
@@ -49,7 +40,7 @@ class AdaptionPromptTuner(nn.Module):
 
     if not TYPE_CHECKING:  # or mypy would accept any name
 
-        def __getattr__(self, name: str) -> Any:
+        def __getattr__(self, name: str) -> object:
             try:
                 return super().__getattr__(name)
             except AttributeError:
@@ -57,7 +48,7 @@ class AdaptionPromptTuner(nn.Module):
                     raise
                 return getattr(self.model, name)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         return self.model(*args, **kwargs)  # looked up on each call: TRL replaces the model's forward later
 
     @property
@@ -65,7 +56,7 @@ class AdaptionPromptTuner(nn.Module):
         return as_names(self.active_adapter)
 
     def own_record(self) -> Record:
-        if self._record.manager != "peft":
+        if not self._record.is_in_a_peft_model:
             raise AdapterError(
                 "This PeftModel no longer has its prompts: they were unloaded, or another adapter was stacked on them. "
                 "Use the PeftModel that was made last, or the model that unload() returned."
@@ -78,7 +69,7 @@ class AdaptionPromptTuner(nn.Module):
 
     def add_adapter(self, adapter_name: str, config: AdaptionPromptConfig) -> None:
         plan = self.plan_adapter(adapter_name, config)
-        self.own_record().add(adapter_name, plan, plan.build_parts(is_loading.get()))
+        self.own_record().add(adapter_name, plan)
         self.peft_config[adapter_name] = plan.config
 
     def set_trainable(self, adapter_name: str, is_trainable: bool | None = None) -> None:
@@ -118,8 +109,7 @@ class AdaptionPromptTuner(nn.Module):
         self.own_record().switch(self.active_adapters, enabled=True)
 
     def disable_adapter_layers(self) -> None:
-        names = self.active_adapters if self.reference is None else [self.reference]
-        self.own_record().switch(names, enabled=self.reference is not None)
+        self.own_record().switch(self.active_adapters, enabled=False)
 
     def delete_adapter(self, adapter_name: str) -> None:
         record = self.own_record()
@@ -133,7 +123,7 @@ class AdaptionPromptTuner(nn.Module):
         del self.peft_config[adapter_name]
         self._flags_while_inactive.pop(adapter_name, None)
 
-    def unload(self) -> nn.Module:
+    def unload(self) -> PreTrainedModel:
         """Give back the model as it was before the first adapter was added."""
         record = self.own_record()
         record.remove(self.model)
@@ -142,13 +132,13 @@ class AdaptionPromptTuner(nn.Module):
 
     def merge_and_unload(
         self, progressbar: bool = False, safe_merge: bool = False, adapter_names: list[str] | None = None
-    ) -> nn.Module:
+    ) -> PreTrainedModel:
         """Write the active adapters, or the named ones, into the base. It stays frozen, as it does after LoRA's."""
         record, names = self.own_record(), self.active_adapters if adapter_names is None else adapter_names
-        merge(self.model, [record.adapter(name) for name in names])  # with or without `safe_merge`, it checks
+        merge(self.model, record, names)  # with or without `safe_merge`, it checks
         self.set_adapter(names, inference_mode=True)
         self.enable_adapter_layers()
-        PinnedModules().pin(self.model, record.wrappers)  # and never release them
+        PinnedModules().pin(self.model, record.extras)  # and never release them
         record.remove(self.model)
         return self.model
 
@@ -191,3 +181,9 @@ def check_has_no_prompts(model: nn.Module) -> None:
 def tuner_of(peft_model: object) -> AdaptionPromptTuner | None:
     tuner = peft_model._modules.get("base_model") if isinstance(peft_model, nn.Module) else None
     return tuner if isinstance(tuner, AdaptionPromptTuner) else None
+
+
+def inner_model(model: nn.Module) -> nn.Module:
+    """What our adapters were added to: the model inside their PeftModel, or else the model itself."""
+    tuner = tuner_of(model)
+    return model if tuner is None else tuner.model

@@ -2,16 +2,17 @@
 
 from collections.abc import Container
 from contextlib import ExitStack
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from trl_gqa_adapter.models.decoder import unwrapped
 from trl_gqa_adapter.models.shards import gathered, is_fsdp1, whole
-from trl_gqa_adapter.tuner.prompt import GATE, PROMPT
+from trl_gqa_adapter.parts.part import Part
+from trl_gqa_adapter.parts.prompt import GATE, PROMPT
+from trl_gqa_adapter.parts.scale import SCALE
 from trl_gqa_adapter.tuner.record import Record
-from trl_gqa_adapter.tuner.scale import SCALE
 
 LOG_KEYS = {GATE: "adapter_gate", SCALE: "adapter_scale"}
 WATCHED = (GATE, SCALE, PROMPT)
@@ -22,11 +23,11 @@ Values = dict[str, dict[nn.Module, Tensor]]  # by the tensor's name and then by 
 @torch.no_grad()
 def true_values(record: Record, names: Container[str]) -> Values:
     """Those of the running parts that train. Every rank must call this."""
-    holders: list[Any] = [part for layer in record.layers.values() for part in layer.active_parts() if _trains(part)]
+    holders = [part for layer in record.layers.values() for part in layer.active_parts() if _trains(part)]
     found: Values = {}
     with gathered(nn.ModuleList(holders)):
         for holder in holders:
-            part: Any = unwrapped(holder)
+            part = cast(Part, unwrapped(holder))
             with ExitStack() as in_full:
                 if is_fsdp1(holder):
                     from torch.distributed.fsdp import FullyShardedDataParallel
@@ -34,7 +35,7 @@ def true_values(record: Record, names: Container[str]) -> Values:
                     in_full.enter_context(FullyShardedDataParallel.summon_full_params(holder, writeback=False))
                 for index, name in enumerate(part.tensor_names):
                     if name in names and not (value := getattr(part, name)).is_meta:
-                        found.setdefault(name, {})[part] = whole(value).flatten().float() * part.scales[index]
+                        found.setdefault(name, {})[part] = whole(value).flatten().float() * part.step_sizes[index]
     return found
 
 

@@ -3,26 +3,37 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal
+from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 from torch import nn
 
 from trl_gqa_adapter.attention.attendance import Attendance
 from trl_gqa_adapter.errors import AdapterError
-from trl_gqa_adapter.models.decoder import Decoder
+from trl_gqa_adapter.models.decoder import SLOT, Decoder
 from trl_gqa_adapter.models.history import bare_model
+from trl_gqa_adapter.parts.layer import AdaptionLayer, RowNames, attach_layer, detach_layer
+from trl_gqa_adapter.parts.part import Part, PartPlan
+from trl_gqa_adapter.per_thread import PerThread
 from trl_gqa_adapter.tuner import backward, extra_modules
-from trl_gqa_adapter.tuner.extra_modules import Wrapper, keeping_requires_grad
-from trl_gqa_adapter.tuner.layer import AdaptionLayer, attach_layer, detach_layer
-from trl_gqa_adapter.tuner.lower_adapters import LowerAdapter, PinnedModules
-from trl_gqa_adapter.tuner.part import Part, PartPlan
+from trl_gqa_adapter.tuner.extra_modules import Extra, keeping_requires_grad
+from trl_gqa_adapter.tuner.pinned import PinnedModules
 from trl_gqa_adapter.tuner.plan import Plan
 
-ATTRIBUTE = "adaption_record"
+if TYPE_CHECKING:
+    from trl_gqa_adapter.stacking.lower_adapters import LowerAdapter
 
-# Who switches and saves the prompts: a PeftModel, transformers' own adapter methods, or nobody, because another
-# method has been stacked on top and they are a piece of its base.
-Manager = Literal["peft", "transformers", "nobody"]
+ATTRIBUTE = "adaption_record"
+BELOW = "_below"  # ends a covered adapter's name in the model: PEFT and TRL pick an adapter's parameters by name
+
+
+class Holder(Enum):
+    """What switches and saves the adapters of a record."""
+
+    PEFT_MODEL = auto()
+    TRANSFORMERS = auto()  # its own adapter methods, on a plain model
+    STACK = auto()  # nothing: another method has been stacked on top, and they are a piece of its base
+    REMOVED = auto()
 
 
 @dataclass
@@ -30,12 +41,16 @@ class Adapter:
     name: str
     plan: Plan
     parts: list[Part]  # in the order of `plan.parts`
-    wrappers: list[Wrapper] = field(default_factory=list)  # those that hold a copy or rows for it
-    # The state-dict keys of each wrapper's copy, noted before FSDP1 can make asking for them a collective call.
-    copied_names: dict[Wrapper, list[str]] = field(default_factory=dict)
+    extras: list[Extra] = field(default_factory=list)  # those that hold a copy or rows for it
+    # The state-dict keys of each extra's copy, noted before FSDP1 can make asking for them a collective call.
+    copied_names: dict[Extra, list[str]] = field(default_factory=dict)
+    is_continued: bool = False  # whether TRL's `gqa_adapter` key went on from a saved one
+
+    def planned_parts(self) -> list[tuple[PartPlan, Part]]:
+        return list(zip(self.plan.parts, self.parts, strict=True))
 
     def parameters(self) -> list[nn.Parameter]:
-        extras = (p for wrapper in self.wrappers for p in extra_modules.adapter_parameters(wrapper, self.name))
+        extras = (p for extra in self.extras for p in extra_modules.adapter_parameters(extra, self.name))
         return [*(parameter for part in self.parts for parameter in part.parameters()), *extras]
 
     def requires_grad_(self, requires_grad: bool) -> None:
@@ -46,17 +61,30 @@ class Adapter:
 class Record:
     """It is kept on the decoder, so it is copied and pickled along with the model."""
 
-    def __init__(self, model: nn.Module, decoder: Decoder, manager: Manager) -> None:
-        self.decoder, self.manager = decoder, manager
+    def __init__(self, model: nn.Module, decoder: Decoder, holder: Holder) -> None:
+        self.decoder, self.holder = decoder, holder
         self.adapters: dict[str, Adapter] = {}
-        self.layers: dict[nn.Module, AdaptionLayer] = {}  # by host
+        self.layers: dict[tuple[nn.Module, str], AdaptionLayer] = {}  # by host and slot
+        self.row_names: RowNames = PerThread()
         self.attendance = Attendance(decoder)
-        self.handles = [*backward.attach(decoder), *self.attendance.attach(bare_model(model))]
+        self.handles = [*backward.BackwardCut(decoder).attach(), *self.attendance.attach(bare_model(model))]
         self.frozen = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
         self.pinned = PinnedModules()
         self.below: dict[str, LowerAdapter] = {}  # described when a stage begins, while their values can be read
         model.requires_grad_(False)
         vars(decoder.owner)[ATTRIBUTE] = self
+
+    @property
+    def is_covered(self) -> bool:
+        return self.holder is Holder.STACK
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.holder is Holder.TRANSFORMERS
+
+    @property
+    def is_in_a_peft_model(self) -> bool:
+        return self.holder is Holder.PEFT_MODEL
 
     @property
     def active(self) -> list[str]:
@@ -69,58 +97,64 @@ class Record:
         return not any(layer._disable_adapters for layer in self.layers.values())
 
     @property
-    def wrappers(self) -> list[Wrapper]:
-        return list(dict.fromkeys(wrapper for adapter in self.adapters.values() for wrapper in adapter.wrappers))
+    def extras(self) -> list[Extra]:
+        return list(dict.fromkeys(extra for adapter in self.adapters.values() for extra in adapter.extras))
 
     @property
     def part_plans(self) -> list[PartPlan]:
         return [part for adapter in self.adapters.values() for part in adapter.plan.parts]
 
+    def parameters(self) -> list[nn.Parameter]:
+        return [parameter for adapter in self.adapters.values() for parameter in adapter.parameters()]
+
+    def running_adapters(self) -> list[Adapter]:
+        names = (name.removesuffix(BELOW) if self.is_covered else name for name in self.active if self.enabled)
+        return [self.adapters[name] for name in names if name in self.adapters]
+
+    def parts_in_order(self, adapters: list[Adapter]) -> list[tuple[PartPlan, Part]]:
+        """On each host, in the order in which they apply: scales first, and then other kinds as they were added."""
+        rank = {key: (key[1] != SLOT, position) for position, key in enumerate(self.layers)}
+        pairs = [pair for adapter in adapters for pair in adapter.planned_parts()]
+        return sorted(pairs, key=lambda pair: (pair[0].index, pair[0].path, rank[pair[0].host, pair[0].slot]))
+
     def running_parts(self) -> list[tuple[PartPlan, Part]]:
-        """Those of one host come in the order in which they apply."""
-        plans = {
-            part: plan
-            for each in self.adapters.values()
-            for plan, part in zip(each.plan.parts, each.parts, strict=True)
-        }
-        running = [(plans[part], part) for layer in self.layers.values() for part in layer.active_parts()]
-        return sorted(running, key=lambda pair: (pair[0].index, pair[0].path))
+        return self.parts_in_order(self.running_adapters())
 
     def adapter(self, name: str) -> Adapter:
         if name not in self.adapters:
             raise AdapterError(f"No adapter is named {name!r}. The model has {list(self.adapters)}.")
         return self.adapters[name]
 
-    def add(self, name: str, plan: Plan, parts: list[Part]) -> None:
+    def add(self, name: str, plan: Plan) -> None:
         """Add an adapter that is neither active nor trainable."""
         active, enabled = self.active, self.enabled
-        for part_plan, part in zip(plan.parts, parts, strict=True):
-            if part_plan.host not in self.layers:
-                layer = self.layers[part_plan.host] = attach_layer(part_plan)
-                self.attendance.expect(part_plan.host, layer, part_plan.index, part_plan.path)
-            self.layers[part_plan.host].adapters[name] = part
-        self.adapters[name] = Adapter(name, plan, parts)
+        self.adapters[name] = Adapter(name, plan, plan.build_parts())
+        for each, part in self.adapters[name].planned_parts():
+            if (each.host, each.slot) not in self.layers:
+                layer = self.layers[each.host, each.slot] = attach_layer(each, self.row_names)
+                self.attendance.expect(layer, each.host, each.index, each.path)
+            self.layers[each.host, each.slot].adapters[name] = part
         self.switch(active, enabled)
 
     @contextmanager
-    def claiming_wrappers(self, model: nn.Module, name: str) -> Iterator[None]:
-        """Record the wrappers in which the block makes an entry for this adapter. If it fails, delete the adapter."""
-        others = _wrappers_holding(model, name)
+    def claiming_extras(self, model: nn.Module, name: str) -> Iterator[None]:
+        """Record the extras in which the block makes an entry for this adapter. If it fails, delete the adapter."""
+        others = _extras_holding(model, name)
         try:
             with keeping_requires_grad(model):
                 yield
         except BaseException:
             if name in self.adapters:
-                self.claim_wrappers(model, name, others)
+                self.claim_extras(model, name, others)
                 self.delete(model, name)
             raise
-        self.claim_wrappers(model, name, others)
+        self.claim_extras(model, name, others)
 
-    def claim_wrappers(self, model: nn.Module, name: str, others: Collection[Wrapper] = ()) -> None:
+    def claim_extras(self, model: nn.Module, name: str, others: Collection[Extra] = ()) -> None:
         adapter = self.adapters[name]
-        adapter.wrappers = [wrapper for wrapper in _wrappers_holding(model, name) if wrapper not in others]
-        copies = (wrapper for wrapper in adapter.wrappers if extra_modules.token_layer(wrapper) is None)
-        adapter.copied_names = {wrapper: list(wrapper.modules_to_save[name].state_dict()) for wrapper in copies}
+        adapter.extras = [extra for extra in _extras_holding(model, name) if extra not in others]
+        copies = (extra for extra in adapter.extras if extra_modules.token_layer(extra) is None)
+        adapter.copied_names = {extra: list(extra.modules_to_save[name].state_dict()) for extra in copies}
         adapter.requires_grad_(False)
         self.switch(self.active, self.enabled)
 
@@ -128,23 +162,23 @@ class Record:
         """Choose what runs, and leave what trains as it is."""
         for layer in self.layers.values():
             layer._active_adapter, layer._disable_adapters = list(active), not enabled
-        for wrapper in self.wrappers:
-            with keeping_requires_grad(wrapper):
-                extra_modules.point_at(wrapper, active, enabled)
+        for extra in self.extras:
+            with keeping_requires_grad(extra):
+                extra_modules.point_at(extra, active, enabled)
 
     def delete(self, model: nn.Module, name: str) -> None:
         active, enabled, adapter = self.active, self.enabled, self.adapters.pop(name)
-        for host in (part.host for part in adapter.plan.parts):
-            del self.layers[host].adapters[name]
-            if not self.layers[host].adapters:
-                detach_layer(host, self.layers.pop(host))
-                self.attendance.forget(host)
-        emptied = [wrapper for wrapper in adapter.wrappers if extra_modules.adapter_names(wrapper) == {name}]
-        extra_modules.replace_modules(model, {wrapper: extra_modules.original_module(wrapper) for wrapper in emptied})
+        for each in adapter.plan.parts:
+            del self.layers[each.host, each.slot].adapters[name]
+            if not self.layers[each.host, each.slot].adapters:
+                self.attendance.forget(self.layers.pop((each.host, each.slot)))
+                detach_layer(each)
+        emptied = [extra for extra in adapter.extras if extra_modules.adapter_names(extra) == {name}]
+        extra_modules.replace_modules(model, {extra: extra_modules.original_module(extra) for extra in emptied})
         with keeping_requires_grad(model):
-            for wrapper in adapter.wrappers:
-                if wrapper not in emptied:
-                    extra_modules.delete_from(wrapper, name)
+            for extra in adapter.extras:
+                if extra not in emptied:
+                    extra_modules.delete_from(extra, name)
         self.switch([each for each in active if each != name], enabled)
 
     def remove(self, model: nn.Module) -> None:
@@ -156,7 +190,7 @@ class Record:
             handle.remove()
         backward.restore_checkpoint_functions(self.decoder)
         del vars(self.decoder.owner)[ATTRIBUTE]
-        self.manager = "nobody"
+        self.holder = Holder.REMOVED
 
     def unfreeze_base(self, model: nn.Module) -> None:
         frozen = set(self.frozen)
@@ -175,8 +209,8 @@ class Record:
             raise
 
 
-def _wrappers_holding(model: nn.Module, name: str) -> list[Wrapper]:
-    return [wrapper for wrapper in extra_modules.wrappers_in(model) if name in extra_modules.adapter_names(wrapper)]
+def _extras_holding(model: nn.Module, name: str) -> list[Extra]:
+    return [extra for extra in extra_modules.extras_in(model) if name in extra_modules.adapter_names(extra)]
 
 
 def records_in(model: object) -> list[Record]:

@@ -1,13 +1,12 @@
 """Changes the step sizes of an adapter that exists already."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from trl_gqa_adapter.tuner.config import OwnConfig
 from trl_gqa_adapter.tuner.record import Adapter
 
 
-def take_step_sizes(adapter: Adapter, own: OwnConfig, fields: Mapping[str, Any]) -> None:
+def take_step_sizes(adapter: Adapter, own: OwnConfig, fields: Mapping[str, object]) -> None:
     """Give the adapter and its `own` config the step sizes among these fields, and keep every true value."""
     plans = adapter.plan.parts
     before = [own.step_sizes(plan.decoder, plan.index) for plan in plans]
@@ -16,4 +15,4 @@ def take_step_sizes(adapter: Adapter, own: OwnConfig, fields: Mapping[str, Any])
         new = own.step_sizes(plan.decoder, plan.index)
         for name in part.tensor_names:
             if new[name] != old[name]:
-                part.rescale(name, new[name] / old[name])
+                part.multiply_step_size(name, new[name] / old[name])
