@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from tiny import IDS, VOCAB, assert_near, logits, lora_config, needs, pretend_trained, save, since, tiny_model
-from training import QUIET, word_tokenizer
+from training import QUIET, TEXTS, trl_trainer, word_tokenizer
 
 from trl_gqa_adapter import LlamaAdapterConfig, LlamaAdapterV2Config, export
 
@@ -108,3 +108,28 @@ def test_a_wider_dtype_loses_nothing_to_the_bases(from_folder, tmp_path):
     export(source, tmp_path / "out", dtype=torch.float32, tokenizer=word_tokenizer())
     assert model.dtype == torch.bfloat16
     assert_near(logits(CLASSES[None].from_pretrained(tmp_path / "out")), logits(model.float()))
+
+
+@pytest.mark.parametrize("method", ["SFT", "Reward"])
+def test_trls_own_changes_to_the_model(method, tmp_path):
+    """SFTTrainer adds a template's tokens and trains their rows, and RewardTrainer sets the padding id."""
+    tokenizer, donor = word_tokenizer(), word_tokenizer()
+    tokenizer.pad_token = "w5"
+    tokenizer.save_pretrained(base := save(tiny_model(pad_token_id=None), tmp_path / "base"))
+    donor.add_special_tokens({"eos_token": "<end>"})
+    donor.chat_template = "{% for each in messages %}{{ each.content }} <end> {% endfor %}"
+    donor.save_pretrained(tmp_path / "donor")
+    chats = [[{"role": role, "content": text} for role in ("user", "assistant")] for text in TEXTS]
+    task, columns, options = {
+        "SFT": ("CAUSAL_LM", {"messages": chats}, {"chat_template_path": str(tmp_path / "donor")}),
+        "Reward": ("SEQ_CLS", {"chosen": TEXTS, "rejected": TEXTS[::-1]}, {}),
+    }[method]
+    config = LlamaAdapterV2Config(task)
+    trainer = trl_trainer(method, base, columns, tmp_path / "run", config, tokenizer, learning_rate=1e-3, **options)
+    trainer.train()
+    trainer.save_model()
+    for name, source in (("live", trainer.model), ("saved", tmp_path / "run")):
+        export(source, tmp_path / name)
+        exported = CLASSES[task].from_pretrained(tmp_path / name)
+        assert_near(outputs(exported), outputs(trainer.model))
+        assert method == "Reward" or VOCAB in torch.tensor(exported.generation_config.eos_token_id)

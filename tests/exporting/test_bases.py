@@ -22,6 +22,7 @@ from tiny import (
     needs,
     pretend_trained,
     save,
+    since,
     tiny_model,
     trained_adapter,
     v2_config,
@@ -243,6 +244,8 @@ def test_an_adapter_without_a_record_takes_its_tokenizers_padding_id(base_folder
 
 @pytest.mark.parametrize("folder", sorted((ROOT / "tests/fixtures").glob("format*")), ids=lambda folder: folder.name)
 def test_adapters_of_earlier_releases(folder, out):
+    if "base_record" in folder.name and not since("5.0"):  # its base had no folder, so it records the whole config
+        return assert_refused(folder, out, "transformers 4 and 5", base=ROOT / "tests/fixtures/base")
     export(folder, out, base=ROOT / "tests/fixtures/base")
     expected = load_file(folder / "expected.safetensors")
     assert_near(logits(load(out), expected["ids"]), expected["logits"])

@@ -60,6 +60,8 @@ def test_the_folder_above_counts_for_a_named_adapter_alone(base, tmp_path):
     assert exported_template(tmp_path / "run/sft", tmp_path / "named") == "the run's"
     unrelated = save(trained_adapter(base, v2_config()), tmp_path / "run/other")
     assert exported_template(unrelated, tmp_path / "unrelated") is None
+    base.add_adapter(v2_config())
+    assert exported_template(save(base, tmp_path / "run/in_place"), tmp_path / "unrelated_too") is None
     assert exported_template(unrelated, tmp_path / "given", tokenizer=tmp_path / "run") == "the run's"
 
 
@@ -67,6 +69,7 @@ def test_a_tokenizer_follows_an_adapters_tensors_and_not_its_config(base, base_f
     with_template("theirs").save_pretrained(folder := save(trained_adapter(base, v2_config()), tmp_path / "theirs"))
     loaded = peft.PeftModel.from_pretrained(load(base_folder), folder)
     assert exported_template(copy.deepcopy(loaded), tmp_path / "loaded") == "theirs"
+    assert exported_template(save(loaded, tmp_path / "saved_again"), tmp_path / "again") == "theirs"
     assert exported_template(load(folder), tmp_path / "in_place") == "theirs"
     assert exported_template(trained_adapter(base, loaded.peft_config["default"]), tmp_path / "new") is None
     assert exported_template(trained_adapter(loaded, lora_config()), tmp_path / "stack") == "theirs"

@@ -1,9 +1,7 @@
 """The files of an export beside its weights: the tokenizer's, and others that belong with the model."""
 
-import shutil
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,67 +9,35 @@ import transformers
 
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.locations import Location
-
-
-@dataclass(frozen=True)
-class Group:
-    """Files that are copied together, from the first folder that has one of the `marks`."""
-
-    marks: tuple[str, ...]
-    others: tuple[str, ...] = ()
-
-    def is_in(self, folder: Path) -> bool:
-        return any(any(folder.glob(pattern)) for pattern in self.marks)
-
-    def copy(self, source: Path, target: Path) -> None:
-        for found in {found for pattern in (*self.marks, *self.others) for found in source.glob(pattern)}:
-            if found.is_dir():
-                shutil.copytree(found, target / found.name, copy_function=shutil.copyfile)
-            else:
-                shutil.copyfile(found, target / found.name)
-
-
-# Listed, because a base's folder can also hold its weights in other formats, which a runtime might prefer to ours.
-TOKENIZER = Group(
-    ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json"),
-    ("tokenizer.*", "tokenization_*.py", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "*_tokens*.json"),
+from trl_gqa_adapter.storage.file_groups import (
+    CHAT_TEMPLATES,
+    OTHER_GROUPS,
+    PATTERNS,
+    PROCESSOR,
+    TOKENIZER,
+    copy_tokenizer,
 )
-CHAT_TEMPLATES = Group(("chat_template.*", "additional_chat_templates"))
-PROCESSOR = Group(("*processor_config.json",), ("*processing_*.py",))
-SENTENCE_TRANSFORMERS = Group(
-    ("modules.json",), ("[1-9]_[A-Z]*", "config_sentence_transformers.json", "sentence_*.json")
-)
-OTHER_GROUPS = (SENTENCE_TRANSFORMERS, Group(("custom_generate",)), Group(("LICEN[CS]E*", "NOTICE*", "USE_POLICY*")))
-GROUPS = (TOKENIZER, CHAT_TEMPLATES, PROCESSOR, *OTHER_GROUPS)
-PATTERNS = ["generation_config.json", *(pattern for group in GROUPS for pattern in (*group.marks, *group.others))]
 
 
-def adapter_folders(location: Location) -> list[Path]:
+def _folders_of(adapter: Location) -> list[Path]:
     """Its own, and for a named adapter the one above, where PEFT puts the model card and a Trainer the tokenizer."""
-    folder = location.folder_with(PATTERNS)
-    if folder is None:
+    if (folder := adapter.folder_with([*PATTERNS, "README.md"])) is None:
         return []
-    if location.options.get("subfolder") and location.commit():  # the cache has only the files that were asked for
-        above = Location(location.path, {**location.options, "subfolder": ""})
-        found = (above.file(name) for name in ("README.md", *TOKENIZER.marks, "chat_template.jinja"))
-        return [folder, *{file.parent for file in found if file}]
-    above_folder = folder.resolve().parent
-    is_named = not (folder / "README.md").exists() and (above_folder / "README.md").exists()
-    return [folder, above_folder] if is_named else [folder]
+    above = folder.resolve().parent
+    has_nothing_else = all(file.name.startswith(("adapter_", ".")) for file in folder.iterdir())
+    return [folder, above] if has_nothing_else and (above / "README.md").exists() else [folder]
 
 
 class SideFiles:
-    def __init__(self, sources: Iterable[Any], base: Location) -> None:
+    def __init__(self, sources: Iterable[object], base: Location) -> None:
         """`sources` are tokenizers and adapters' locations, of which the first with a tokenizer wins over the base."""
-        found = [
-            each
-            for source in sources
-            for each in (adapter_folders(source) if isinstance(source, Location) else [source])
-        ]
-        base_folder = base.folder_with(PATTERNS)
-        self.folders = [each for each in (*found, base_folder) if isinstance(each, Path)]
-        candidates = (each for each in (*found, base_folder) if not isinstance(each, Path) or TOKENIZER.is_in(each))
-        self.source = next(filter(lambda each: each is not None, candidates), None)
+        found: list[Any] = []
+        for source in filter(lambda each: each is not None, sources):
+            found += _folders_of(source) if isinstance(source, Location) else [source]
+        if (base_folder := base.folder_with(PATTERNS)) is not None:
+            found.append(base_folder)
+        self.folders = [each for each in found if isinstance(each, Path)]
+        self.source = next((each for each in found if not isinstance(each, Path) or TOKENIZER.is_in(each)), None)
         self.is_the_bases = self.source is not None and self.source is base_folder
         self.tokenizer = self._load_tokenizer()
 
@@ -92,11 +58,10 @@ class SideFiles:
     def write(self, target: Path) -> None:
         groups = list(OTHER_GROUPS)
         if isinstance(self.source, Path):
-            TOKENIZER.copy(self.source, target)
-            CHAT_TEMPLATES.copy(self.source, target)
+            copy_tokenizer(self.source, target)
         elif self.source is not None:
             self.source.save_pretrained(target)
-        if not any(map(Path.is_file, target.glob(PROCESSOR.marks[0]))):
+        if not PROCESSOR.is_in(target):
             groups.append(PROCESSOR)
         for group in groups:
             if (folder := next(filter(group.is_in, self.folders), None)) is not None:

@@ -52,10 +52,8 @@ def from_folder(adapter: str, choices: Choices) -> TrainedModel:
 
 def _take_padding_id(model: PreTrainedModel, side_files: SideFiles) -> None:
     """For an adapter without a record. A classifier finds each row's last token by this id."""
-    config, padding = (
-        getattr(model.config, "text_config", model.config),
-        getattr(side_files.tokenizer, "pad_token_id", None),
-    )
+    config = getattr(model.config, "text_config", model.config)
+    padding = getattr(side_files.tokenizer, "pad_token_id", None)
     is_set_by_the_base = side_files.is_the_bases and getattr(config, "pad_token_id", None) is not None
     if padding is not None and padding < vocabulary_size(config) and not is_set_by_the_base:
         model.config.pad_token_id = config.pad_token_id = padding

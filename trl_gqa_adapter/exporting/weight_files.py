@@ -40,10 +40,9 @@ class WeightWriter:
         kept = [name for attribute in KEPT_IN_FP32 for name in getattr(model, attribute, None) or ()]
         self.dtypes = {key: tensor.dtype for key, tensor in unfolded.items() if key != self.tied_key}
         for key, own in self.dtypes.items():
-            if dtype is not None and own.is_floating_point:
-                self.dtypes[key] = (
-                    torch.float32 if own == torch.float32 and any(name in key for name in kept) else dtype
-                )
+            stays_in_fp32 = own == torch.float32 and any(name in key for name in kept)
+            if dtype is not None and own.is_floating_point and not stays_in_fp32:
+                self.dtypes[key] = dtype
         self.size = sum(unfolded[key].numel() * each.itemsize for key, each in self.dtypes.items())
 
     def write(self, folder: Path, stem: str, with_index: bool) -> None:
@@ -76,7 +75,8 @@ class WeightWriter:
                 raise AdapterError(f"Folding makes {min(added)}, which the model's class would drop.")
             while piece:
                 key, tensor = piece.popitem()
-                is_shared = any(tensor.data_ptr() == other.data_ptr() for other in batch.values())  # a file cannot be
+                # safetensors refuses two tensors that share their memory.
+                is_shared = any(tensor.data_ptr() == other.data_ptr() for other in batch.values())
                 batch[key] = tensor.to(self.dtypes[key], copy=is_shared)
             if sum(tensor.nbytes for tensor in batch.values()) >= max(self.size // MOST_SHARDS, SMALLEST_SHARD):
                 yield batch

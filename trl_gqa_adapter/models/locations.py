@@ -33,7 +33,10 @@ class Location:
     def of_call(cls, path: str | os.PathLike[str], arguments: Mapping[str, object]) -> "Location":
         """With those of a call's keyword arguments that say where to find a file, and how."""
         arguments = {**arguments, "token": arguments.get("token") or arguments.get("use_auth_token")}
-        return cls(os.fspath(path), {name: arguments[name] for name in HUB_OPTIONS if arguments.get(name)})
+        options = {name: arguments[name] for name in HUB_OPTIONS if arguments.get(name)}
+        if "revision" in options:  # from transformers 5, it can carry the commit of another repository: the base's
+            options["revision"] = str(options["revision"])
+        return cls(os.fspath(path), options)
 
     def __str__(self) -> str:
         return "/".join(filter(None, [self.path, self.options.get("subfolder")]))
@@ -56,9 +59,11 @@ class Location:
         return found[1] if found else None
 
     def folder_with(self, patterns: Iterable[str]) -> Path | None:
-        """The folder on this machine, with the files that match downloaded. None if the location is gone."""
+        """The folder on this machine, or None if it is gone. Files that match, here or in the root, are downloaded."""
         if (commit := self.commit()) is not None:
-            wanted = [os.path.join(self.options.get("subfolder", ""), f"{pattern}*") for pattern in patterns]
+            wanted = [
+                os.path.join(each, f"{name}*") for name in patterns for each in {"", self.options.get("subfolder", "")}
+            ]
             cache = self.options.get("cache_dir")
             with suppress(LocalEntryNotFoundError):  # offline, the cached files are all that there is
                 snapshot_download(self.path, revision=commit, cache_dir=cache, allow_patterns=wanted, tqdm_class=_NoBar)

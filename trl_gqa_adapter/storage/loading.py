@@ -68,7 +68,7 @@ def read_own_config(source: Location) -> PeftConfig | None:
     """The config of one of our adapters, or of one that is stacked on ours. None for any other, or for none at all."""
     try:  # the cache first, so that a LoRA's load makes no further request
         file = source.file(CONFIG_FILE, download=False) or source.file(CONFIG_FILE)
-    except OSError:  # the library is about to look for the same file, and reports this in its own words
+    except (OSError, ValueError):  # the library is about to look for the same file, and says this in its own words
         return None
     if file is None or not any(word.encode() in file.read_bytes() for word in (PROMPT_TYPE, OUR_KEY)):
         return None

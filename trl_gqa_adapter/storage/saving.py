@@ -7,12 +7,13 @@ from pathlib import Path
 import peft
 from torch import nn
 
-from trl_gqa_adapter.models.history import bare_model, tokenizer_of
+from trl_gqa_adapter.models.history import bare_model, location_of, tokenizer_of
 from trl_gqa_adapter.stacking.lower_adapters import adapters_below
 from trl_gqa_adapter.stacking.stages import active_configs
 from trl_gqa_adapter.storage import exported
 from trl_gqa_adapter.storage.base_record import describe_base
 from trl_gqa_adapter.storage.config_file import involves_prompts, recording
+from trl_gqa_adapter.storage.file_groups import TOKENIZER, copy_tokenizer
 from trl_gqa_adapter.tuner.config import PeftConfig, is_prompt_config
 from trl_gqa_adapter.tuner.peft_tuner import tuner_of
 from trl_gqa_adapter.tuner.record import record_of
@@ -51,7 +52,15 @@ def saving_adapters(model: peft.PeftModel, folders: Mapping[str, Path], is_main_
     """Around the library's own save, which writes each adapter's config and tensors into its folder."""
     with recording_origins(model, {name: model.peft_config[name] for name in folders}):
         yield
-    # A Trainer saves its tokenizer too, but only in `save_model`, and one folder above a named adapter.
     for name, folder in folders.items() if is_main_process else ():
-        if (tokenizer := tokenizer_of(model, model.peft_config[name])) is not None:
-            tokenizer.save_pretrained(str(folder))
+        _save_tokenizer(model, model.peft_config[name], folder)
+
+
+def _save_tokenizer(model: nn.Module, config: PeftConfig, folder: Path) -> None:
+    """The one that trained. A Trainer saves it too, but only in `save_model`, and above a named adapter's folder."""
+    tokenizer, source = tokenizer_of(model, config), location_of(model, config)
+    file = source.file("tokenizer_config.json", download=False) if source and tokenizer is None else None
+    if tokenizer is not None:
+        tokenizer.save_pretrained(str(folder))
+    elif file is not None and not TOKENIZER.is_in(folder):
+        copy_tokenizer(file.parent, folder)

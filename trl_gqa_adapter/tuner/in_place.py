@@ -23,10 +23,7 @@ def check_can_add(model: PreTrainedModel, plan: Plan, name: str) -> None:
 
 def add_in_place(model: PreTrainedModel, record: Record, plan: Plan, name: str, stays_active: list[str]) -> None:
     """Add an adapter, and switch to it from all others but those in `stays_active`."""
-    with record.removed_on_failure(model):
-        record.add(name, plan)
-        with record.claiming_extras(model, name):
-            extra_modules.wrap(model, plan.config, name)
+    record.add_with_extras(model, name, plan)
     model.peft_config = {**getattr(model, "peft_config", {}), name: plan.config}
     activate(model, record, [name, *stays_active])
     train_only(model, record, [] if plan.config.inference_mode else [name])

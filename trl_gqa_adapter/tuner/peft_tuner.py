@@ -11,7 +11,6 @@ from trl_gqa_adapter.compat import stock_ignores_inference_mode
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.base_weights import compute_dtype
 from trl_gqa_adapter.parts.layer import CANNOT_MERGE_FOR_A_WHILE, as_names
-from trl_gqa_adapter.tuner import extra_modules
 from trl_gqa_adapter.tuner.config import AdaptionPromptConfig
 from trl_gqa_adapter.tuner.merging import merge
 from trl_gqa_adapter.tuner.mixed_batch import using_row_names
@@ -29,11 +28,8 @@ class AdaptionPromptTuner(nn.Module):
         self.model, self._record = model, record
         self.peft_config = {adapter_name: plan.config}
         self.active_adapter: str | list[str] = adapter_name
-        with record.removed_on_failure(model):
-            record.add(adapter_name, plan)
+        record.add_with_extras(model, adapter_name, plan)
         record.switch([adapter_name], enabled=True)
-        with record.removed_on_failure(model), record.claiming_extras(model, adapter_name):
-            extra_modules.wrap(model, plan.config, adapter_name)
         # Stock PEFT takes an inactive prompt out of the model, and later puts it back with its flags as they were.
         self._flags_while_inactive: dict[str, list[bool]] = {}
         self.set_trainable(adapter_name)

@@ -136,6 +136,18 @@ class Record:
             self.layers[each.host, each.slot].adapters[name] = part
         self.switch(active, enabled)
 
+    def add_with_extras(self, model: nn.Module, name: str, plan: Plan) -> None:
+        """If the first adapter fails, the record goes too, and the model is as it was."""
+        try:
+            self.add(name, plan)
+            with self.claiming_extras(model, name):
+                extra_modules.wrap(model, plan.config, name)
+        except BaseException:
+            if not self.adapters:
+                self.remove(model)
+                self.unfreeze_base(model)
+            raise
+
     @contextmanager
     def claiming_extras(self, model: nn.Module, name: str) -> Iterator[None]:
         """Record the extras in which the block makes an entry for this adapter. If it fails, delete the adapter."""
@@ -197,16 +209,6 @@ class Record:
         for name, parameter in model.named_parameters():
             if name in frozen:
                 parameter.requires_grad_(True)
-
-    @contextmanager
-    def removed_on_failure(self, model: nn.Module) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            if not self.adapters:
-                self.remove(model)
-                self.unfreeze_base(model)
-            raise
 
 
 def _extras_holding(model: nn.Module, name: str) -> list[Extra]:

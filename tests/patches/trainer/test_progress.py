@@ -1,6 +1,7 @@
 """The logs show whether an adapter learns, and a run that has hardly moved it says so."""
 
 import warnings
+from importlib import import_module
 
 import peft
 import pytest
@@ -10,7 +11,6 @@ from training import PAIRS, plain_trainer, sft_trainer, trl_trainer
 from transformers import TrainerCallback
 
 from trl_gqa_adapter import LlamaAdapterConfig
-from trl_gqa_adapter.patches.trainer import progress
 
 
 def complaints(trainer, **options):
@@ -38,6 +38,7 @@ def test_callbacks_get_the_true_sizes(base, tmp_path, make_config):
 
 
 def test_they_are_read_at_logging_steps_only(base, tmp_path, monkeypatch):
+    progress = import_module("trl_gqa_adapter.patches.trainer.progress")
     read, steps = progress.true_values, []
     trainer = plain_trainer(new_adapter(base), tmp_path, max_steps=7, logging_steps=3)
     monkeypatch.setattr(progress, "true_values", lambda *x: steps.append(trainer.state.global_step) or read(*x))
