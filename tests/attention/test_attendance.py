@@ -87,7 +87,7 @@ def test_decoding_that_calls_neither_the_decoder_nor_its_layers(base, make_confi
     model = trained_adapter(base, make_config())
     inner = model.get_base_model()
     inner.forward = lambda input_ids, **_: inner.lm_head(inner.model.embed_tokens(input_ids))
-    with pytest.raises(SeamError, match="took no part"):
+    with pytest.raises(SeamError, match="took no part.*deepcopy"):
         model(input_ids=IDS)
 
 

@@ -72,7 +72,8 @@ def outputs(model):
     """In fp32, so that only the rounding of the weights counts."""
     ids, mask = IDS.clone(), torch.ones_like(IDS)
     ids[0, 6:], mask[0, 6:] = model.config.pad_token_id, 0
-    return copy.deepcopy(model).float().eval()(input_ids=ids, attention_mask=mask)[0]
+    in_fp32 = model if model.dtype == torch.float32 else copy.deepcopy(model).float()
+    return in_fp32.eval()(input_ids=ids, attention_mask=mask)[0]
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -13,6 +13,11 @@ from trl_gqa_adapter.errors import SeamError
 from trl_gqa_adapter.models.decoder import SLOT, Decoder, base_children
 from trl_gqa_adapter.per_thread import PerThread
 
+STALE_COPY = (
+    " Or the model is a deepcopy whose replaced forward still runs the original, as after TRL 1.21's SFTTrainer. Then "
+    "save the adapter, and load it onto a new base."
+)
+
 
 class Attendee(Protocol):
     """A module of ours that hangs on one of the base's, its host. The host's hook sets `was_called`."""
@@ -60,11 +65,11 @@ class Attendance:
         for each in absent:
             may_be_skipped = drops_layers or each.index >= self.decoder.config.num_hidden_layers  # an early exit
             if each.index in entered or not may_be_skipped:
-                raise SeamError(self._complaint(each.host, each.index, each.path))
+                raise SeamError(self._complaint(each, ran_nothing=not entered))
 
-    def _complaint(self, host: nn.Module, index: int, path: str) -> str:
-        start = f"The adapter on {path} of layer {index} took no part in this pass, because that {type(host).__name__}"
-        if host not in set(self.decoder.layers.modules()):
+    def _complaint(self, absent: Expected, ran_nothing: bool) -> str:
+        start = f"The adapter on {absent.path} of layer {absent.index} took no part in this pass, because that module"
+        if absent.host not in set(self.decoder.layers.modules()):
             return (
                 f"{start} was replaced or removed after the adapter was added, as accelerate's mixed_precision: fp8 "
                 "does. Turn that off, or change the model before you add the adapter."
@@ -72,7 +77,7 @@ class Attendance:
         return (
             f"{start} was not called. A fused kernel has probably read its weights instead, as those of Unsloth and "
             "Axolotl and Liger's LigerMLP do. Turn that kernel off. Trainer's use_liger_kernel=True is not affected."
-        )
+        ) + (STALE_COPY if ran_nothing else "")
 
 
 def forget_calls_within(module: nn.Module) -> None:
