@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, MutableMapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -85,6 +86,14 @@ def dtype_option(dtype: object) -> dict[str, object]:
     from transformers import PretrainedConfig
 
     return {"dtype" if hasattr(PretrainedConfig, "torch_dtype") else "torch_dtype": dtype}
+
+
+def no_init_weights() -> AbstractContextManager[None]:
+    """Within it, a new model's weights are left as they are allocated. It has its own module from transformers 5 on."""
+    from transformers import modeling_utils
+
+    context: AbstractContextManager[None] = getattr(modeling_utils, "init", modeling_utils).no_init_weights()
+    return context
 
 
 def clean_loading_report() -> object:

@@ -83,13 +83,35 @@ def test_the_export_gives_the_trained_logits(config, tied, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize(
-    "model_type", ["apertus", "gemma3", "gpt_oss", "mixtral", "olmo2", "phi3", "qwen2_moe", "qwen3_next"]
+    "model_type",
+    [
+        "apertus",
+        "bamba",
+        "exaone",
+        "gemma3",
+        "gpt_oss",
+        "mixtral",
+        "olmo2",
+        "phi3",
+        "qwen2_moe",
+        "qwen3_next",
+        "sarvam_moe",
+    ],
 )
 def test_types_whose_files_differ_from_their_modules(model_type, tmp_path, monkeypatch):
     monkeypatch.setattr(weight_files, "SMALLEST_SHARD", 1)
     base = family_model(model_type)
     folder = save(base, tmp_path / "base")
     both_ways(trained_adapter(type(base).from_pretrained(folder), v2_config(adapter_layers=1)), tmp_path, type(base))
+
+
+def test_a_type_with_its_own_config_and_another_s_model_class(tmp_path):
+    folder = save(family_model("exaone"), tmp_path / "base")
+    file = Path(folder, "config.json")
+    fields = json.loads(file.read_text())
+    del fields["rms_norm_eps"]
+    file.write_text(json.dumps(fields | {"layer_norm_epsilon": 0.1}))  # a name that only EXAONE's config reads
+    both_ways(trained_adapter(load(folder), v2_config(adapter_layers=1)), tmp_path)
 
 
 def test_without_prompts_it_is_a_plain_model(base, base_folder, out):

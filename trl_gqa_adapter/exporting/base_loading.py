@@ -73,7 +73,8 @@ def _class_and_config(
     if (model_class := getattr(transformers, name, None)) is None:
         raise AdapterError(f"The adapter was trained on a {name}, which transformers {transformers.__version__} lacks.")
     # A text model's own config class takes its half out of a multimodal checkpoint's.
-    config_class = getattr(model_class, "config_class", None) or transformers.AutoConfig
+    own_class = getattr(model_class, "config_class", None) or transformers.AutoConfig
+    config_class = getattr(transformers, record.config_class or "", own_class)
     config = config_class.from_pretrained(location.path, **location.options)
     changes = {name: value for name, value in record.config_changes.items() if not name.endswith(SET_AFTER_LOADING)}
     is_same_major = str(record.transformers_version).split(".")[0] == transformers.__version__.split(".")[0]

@@ -15,6 +15,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import PretrainedConfig, PreTrainedModel
 
+from trl_gqa_adapter import compat
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.exporting.folding import Folding
 from trl_gqa_adapter.models.base_weights import compute_dtype, embedding_tables
@@ -120,12 +121,14 @@ def _skeleton(model: PreTrainedModel, is_tied: bool, dtype: torch.dtype) -> PreT
     """The bare model without values. Its `save_pretrained` knows the names that each tensor has in a file."""
     config = copy.deepcopy(model.config)
     for each in _with_towers(config):
-        for name in (exported.KEY, "transformers_weights"):
+        # `LlamaForCausalLM` can load another type's files. It then saves its own type, so the names must be its own.
+        for name in (exported.KEY, "transformers_weights", "model_type"):
             vars(each).pop(name, None)
         vars(each).update({name: dtype for name in ("dtype", "torch_dtype") if vars(each).get(name)})
     if not is_tied and len(embedding_tables(model)) == 2:
         config.tie_word_embeddings = getattr(config, "text_config", config).tie_word_embeddings = False
-    with init_empty_weights(), torch.random.fork_rng(devices=[]):  # buffers stay real, since some modules read theirs
+    # Buffers stay real, since some modules read theirs.
+    with init_empty_weights(), compat.no_init_weights(), torch.random.fork_rng(devices=[]):
         skeleton = type(model)(config).to(dtype)
     if skeleton.can_generate():  # transformers refuses to save some that it loads, and the real one is written apart
         skeleton.generation_config = type(skeleton.generation_config)()

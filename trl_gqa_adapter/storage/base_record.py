@@ -33,6 +33,7 @@ class BaseRecord:
     name: str = ""  # its folder or Hub name
     options: Fields = field(default_factory=dict)  # for `from_pretrained`: the commit, the subfolder, the variant
     model_class: str | None = None
+    config_class: str | None = None  # not always the model class's own: EXAONE is a `LlamaForCausalLM`
     transformers_version: str | None = None
     stored_config: Fields = field(default_factory=dict)  # its config.json
     config_changes: Fields = field(default_factory=dict)  # by dotted name, such as "text_config.pad_token_id"
@@ -55,6 +56,7 @@ def describe_base(model: nn.Module, adapter_name: str, revision_if_unknown: str 
         name=location.path,
         options=options | history.weight_options(base),
         model_class=model_class_name(base),
+        config_class=type(base.config).__name__ if _is_built_in(type(base.config)) else None,
         transformers_version=transformers.__version__,
         stored_config=stored,
         config_changes=changes,
@@ -66,8 +68,12 @@ def describe_base(model: nn.Module, adapter_name: str, revision_if_unknown: str 
 
 def model_class_name(base: PreTrainedModel) -> str | None:
     """A name in transformers. Remote code has its Auto class, and a subclass, such as FSDP2's, has its parent's."""
-    names = (cls.__name__ for cls in type(base).__mro__ if cls.__module__.startswith("transformers.models."))
+    names = (cls.__name__ for cls in type(base).__mro__ if _is_built_in(cls))
     return getattr(base, "_auto_class", None) or next(names, None)
+
+
+def _is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith("transformers.models.")
 
 
 def stored_config(location: Location) -> Fields:
