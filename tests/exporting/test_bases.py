@@ -90,14 +90,46 @@ def test_a_base_that_was_changed_in_memory(base, base_folder, change, kind, out,
     assert_near(logits(load(tmp_path / "on_purpose")), logits(on_the_stored_base))
 
 
+def test_rope_that_was_set_after_loading_and_never_ran(base, out, tmp_path):
+    before = base.config.rope_scaling
+    base.config.rope_scaling = {**(before or {}), "rope_type": "linear", "factor": 2.0}
+    model = adapted(base)
+    for source in (model, folder := save(model, tmp_path / "adapter")):
+        assert_refused(source, out, "other RoPE frequencies")
+    edit_json(
+        f"{folder}/adapter_config.json",
+        lambda fields: fields["auto_mapping"]["trl_gqa_adapter"]["base"]["config_changes"].clear(),
+    )
+    export(folder, out)
+    assert_near(logits(load(out)), logits(model))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_dynamic_rope_that_has_grown_and_been_cast_is_still_the_config_s(dtype, tmp_path):
+    config = tiny_model().config
+    config.rope_scaling = {**(config.rope_scaling or {}), "rope_type": "dynamic", "factor": 4.0}
+    config.max_position_embeddings = 2
+    model = adapted(
+        load(save(AutoModelForCausalLM.from_config(config), tmp_path / "base")), v2_config(adapter_layers=0)
+    )
+    model.to(dtype)(input_ids=IDS)
+    for name, source in (("live", model), ("saved", save(model, tmp_path / "adapter"))):
+        export(source, tmp_path / name)
+        assert load(tmp_path / name).config.rope_scaling["rope_type"] == "dynamic"
+
+
 def test_base_weights_that_trained_beside_the_adapter(base, out, tmp_path):
     model = adapted(base)
     base.model.norm.weight.data += 0.1
     assert_refused(save(model, tmp_path / "adapter"), out, "norm.weight")
 
 
-def test_a_lora_that_was_merged_into_a_quantized_base(base_folder, out, tmp_path):
-    model = adapted(adapted(in_4_bits(base_folder), lora_config()).merge_and_unload())
+@pytest.mark.parametrize("in_two_steps", [False, True])
+def test_a_lora_that_was_merged_into_a_quantized_base(base_folder, in_two_steps, out, tmp_path):
+    lora = adapted(in_4_bits(base_folder), lora_config())
+    if in_two_steps:
+        lora.merge_adapter()
+    model = adapted(lora.unload() if in_two_steps else lora.merge_and_unload())
     for source in (model, save(model, tmp_path / "adapter")):
         assert_refused(source, out, "was merged into")
 

@@ -12,6 +12,7 @@ from trl_gqa_adapter.exporting.folding import Folding
 from trl_gqa_adapter.exporting.stages import Choices, Stage
 from trl_gqa_adapter.models.history import bare_model
 from trl_gqa_adapter.models.locations import LOCATING_OPTIONS, Location
+from trl_gqa_adapter.models.rope import OTHER_ROPE, has_other_rope
 from trl_gqa_adapter.storage.base_record import BaseRecord, stored_config
 from trl_gqa_adapter.storage.fingerprint import differing_kinds, digests_of
 from trl_gqa_adapter.storage.tensor_file import read_tensors
@@ -44,6 +45,10 @@ def rebuild(stages: list[Stage], record: BaseRecord, location: Location, choices
         model = _with_stage(model, stage)
     _check_filled(model, lacking, location)
     is_same_release = record.transformers_version == transformers.__version__
+    if must_match and has_other_rope(model, record.mean_log_frequency):
+        raise AdapterError(
+            f"{OTHER_ROPE} Undo that change, or delete it from config_changes in the saved adapter_config.json."
+        )
     digests = digests_of(bare_model(model)) if must_match and record.weights else None
     if digests and (kinds := differing_kinds(record.weights, digests, is_same_release)):
         cause = "They were changed in memory, as by merging a LoRA, or the files have changed since."

@@ -40,7 +40,6 @@ def _closing_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
         )
         return []
     ids = tokenizer(text.rpartition(ANSWER)[2] if ANSWER in text else "", add_special_tokens=False)["input_ids"]
-    special = {index for token, index in tokenizer.get_added_vocab().items() if token.strip()} - {
-        tokenizer.unk_token_id
-    }
+    special = {index for token, index in tokenizer.get_added_vocab().items() if token.strip()}
+    special.discard(tokenizer.unk_token_id)
     return [index for index in ids if index in special or index == tokenizer.eos_token_id]

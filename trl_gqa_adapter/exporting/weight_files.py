@@ -19,6 +19,7 @@ from trl_gqa_adapter import compat
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.exporting.folding import Folding
 from trl_gqa_adapter.models.base_weights import compute_dtype, embedding_tables
+from trl_gqa_adapter.models.rope import OTHER_ROPE, has_other_rope, mean_log_frequency
 from trl_gqa_adapter.storage import exported
 
 MOST_SHARDS = 40
@@ -38,6 +39,8 @@ class WeightWriter:
         self.pieces = itertools.chain(iter([outside]), pieces)
         self.skeleton = _skeleton(model, self.tied_key is not None, dtype or compute_dtype(model))
         _check_keys(unfolded, self.skeleton.state_dict(), type(model).__name__)
+        if has_other_rope(self.skeleton, mean_log_frequency(model)):
+            raise AdapterError(f"{OTHER_ROPE} Undo that change.")
         kept = [name for attribute in KEPT_IN_FP32 for name in getattr(model, attribute, None) or ()]
         self.dtypes = {key: tensor.dtype for key, tensor in unfolded.items() if key != self.tied_key}
         for key, own in self.dtypes.items():

@@ -12,6 +12,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from trl_gqa_adapter.models import history
 from trl_gqa_adapter.models.base_weights import embedding_tables, vocabulary_size
 from trl_gqa_adapter.models.locations import Location
+from trl_gqa_adapter.models.rope import mean_log_frequency
 from trl_gqa_adapter.models.shards import is_sharded
 from trl_gqa_adapter.storage import exported
 from trl_gqa_adapter.storage.fingerprint import Fingerprint, digests_of, fingerprint_of
@@ -38,6 +39,7 @@ class BaseRecord:
     stored_config: Fields = field(default_factory=dict)  # its config.json
     config_changes: Fields = field(default_factory=dict)  # by dotted name, such as "text_config.pad_token_id"
     generation_config: Fields | None = None
+    mean_log_frequency: float | None = None  # of RoPE, as it ran
     weights: Fingerprint = field(default_factory=dict)
     has_unread_merge: bool = False  # an adapter was merged into weights that the fingerprint cannot see
 
@@ -61,6 +63,7 @@ def describe_base(model: nn.Module, adapter_name: str, revision_if_unknown: str 
         stored_config=stored,
         config_changes=changes,
         generation_config=generation_fields(base),
+        mean_log_frequency=mean_log_frequency(base),
         weights=fingerprint_of(kept),
         has_unread_merge=history.has_merged_adapter(base) and not is_all_read,
     )

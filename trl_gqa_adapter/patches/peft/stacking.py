@@ -27,7 +27,9 @@ def merge_and_unload(call: Call, tuner: nn.Module) -> object:
     return model
 
 
-def unload(call: Call) -> object:
+def unload(call: Call, tuner: nn.Module) -> object:
+    if any(layer.merged for layer in other_methods_layers(tuner)):  # which stays in the weights
+        note_merge(tuner)
     model = call()
     record = record_of(model)
     if record is not None and record.is_covered and not other_methods_layers(model):

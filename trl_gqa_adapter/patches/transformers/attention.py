@@ -20,9 +20,8 @@ def stock_attribute(name: str) -> property:
 
     def read(attention: Any) -> Tensor:
         parts = attention.adaption.active_parts()
-        if (
-            len(parts) != 1 or parts[0].step_size(name) != 1
-        ):  # with a step size, the parameter would pass for the true value
+        # With a step size, the parameter would pass for the true value.
+        if len(parts) != 1 or parts[0].step_size(name) != 1:
             raise AttributeError(name)
         tensor: Tensor = getattr(parts[0], name)
         return tensor
