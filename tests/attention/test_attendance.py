@@ -131,8 +131,8 @@ def test_layers_that_the_model_itself_skips():
     model = trained_adapter(family_model("opt", layerdrop=0.5, ffn_dim=16, word_embed_proj_dim=64), v2_config())
     assert len({logits(model.train()).sum().item() for _ in range(8)}) > 1
     early_exit = trained_adapter(family_model("llama"), v2_config())
-    expected = generate(early_exit, IDS[:1], do_sample=False)
-    assert torch.equal(generate(early_exit, IDS[:1], do_sample=False, assistant_early_exit=1), expected)
+    greedy = {"input_ids": IDS[:1], "max_new_tokens": 6, "do_sample": False}  # 4.57 takes no least length with it
+    assert torch.equal(early_exit.generate(**greedy, assistant_early_exit=1), early_exit.generate(**greedy))
 
 
 def test_a_pass_in_another_thread_does_not_count(base):
