@@ -16,7 +16,7 @@ from trl_gqa_adapter.models.history import WEIGHT_OPTIONS
 from trl_gqa_adapter.models.locations import Location
 from trl_gqa_adapter.storage.base_record import BaseRecord
 from trl_gqa_adapter.storage.state_dicts import resize_embeddings, saved_vocabulary_size
-from trl_gqa_adapter.tuner.config import PeftConfig
+from trl_gqa_adapter.tuner.config import PeftConfig, task_name
 
 AUTO_CLASSES = {
     "SEQ_CLS": "AutoModelForSequenceClassification",
@@ -101,7 +101,7 @@ def _can_dequantize(quantization: Mapping[str, object]) -> bool:
 def _guessed_class(adapter: PeftConfig, architectures: list[str], tensors: dict[str, Tensor]) -> str:
     """For an adapter without a record."""
     names = [(adapter.auto_mapping or {}).get("base_model_class")]
-    names += [AUTO_CLASSES.get(getattr(adapter.task_type, "value", adapter.task_type) or "")]
+    names += [AUTO_CLASSES.get(task_name(adapter))]
     if any(".language_model." in key for key in tensors):  # and not the text half alone
         names += [name for name in architectures if name.endswith("ForConditionalGeneration")]
     return next((name for name in names if name and hasattr(transformers, name)), "AutoModelForCausalLM")

@@ -1,7 +1,6 @@
 """A model's tensors with its running adapters folded in, one layer at a time. The model is never written to."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -12,9 +11,9 @@ from trl_gqa_adapter.compat import uncompiled
 from trl_gqa_adapter.errors import AdapterError
 from trl_gqa_adapter.models.copies import shallow_copy, with_own_weights
 from trl_gqa_adapter.models.decoder import base_children, base_of, unwrapped
-from trl_gqa_adapter.parts.part import Part, PartPlan
 from trl_gqa_adapter.parts.prompt import PromptPlan
 from trl_gqa_adapter.tuner import extra_modules
+from trl_gqa_adapter.tuner.merging import by_host, folded_copy
 from trl_gqa_adapter.tuner.record import records_in
 
 Layers = list[tuple[str, nn.Module]]  # each with the prefix of its keys
@@ -27,10 +26,8 @@ class Folding:
         """With a `dtype`, a weight is widened to it before anything is folded in."""
         self.model, self.dtype = model, dtype
         self.stand_ins = extra_modules.running_modules(extra_modules.extras_in(model))
-        self.parts: dict[nn.Module, list[tuple[PartPlan, Part]]] = {}  # by host
-        for plan, part in (pair for record in records_in(model) for pair in record.running_parts()):
-            if not isinstance(plan, PromptPlan):
-                self.parts.setdefault(plan.host, []).append((plan, part))
+        running = (pair for record in records_in(model) for pair in record.running_parts())
+        self.parts = by_host((plan, part) for plan, part in running if not isinstance(plan, PromptPlan))
 
     def unfolded(self) -> dict[str, Tensor]:
         """The tensors before folding, which cost no memory. Raises if anything is known not to fold."""
@@ -67,11 +64,7 @@ class Folding:
         plain._modules = {
             name: self._plain(child, f"{prefix}{name}.", layers, folds) for name, child in children.items()
         }
-        if folds and module in self.parts:
-            plain = with_own_weights(plain, self.dtype)
-            for plan, part in self.parts[module]:
-                replace(plan, host=plain).prepare_fold(part)()
-        return plain
+        return folded_copy(plain, self.parts[module], self.dtype) if folds and module in self.parts else plain
 
     def _with_other_method(self, layer: BaseTunerLayer, prefix: str, folds: bool) -> nn.Module:
         """LoRA and its kin wrap the module that V2 scales, so they are merged second, by their own code."""

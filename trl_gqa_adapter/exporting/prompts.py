@@ -11,7 +11,7 @@ from trl_gqa_adapter.attention import seams
 from trl_gqa_adapter.attention.prompt_states import KeyReader, PromptStates, input_names, prompts_of
 from trl_gqa_adapter.compat import Args, Kwargs, named_arguments
 from trl_gqa_adapter.models.base_weights import execution_device
-from trl_gqa_adapter.models.decoder import Decoder, find_supported_decoder, in_eval_mode
+from trl_gqa_adapter.models.decoder import SLOT, Decoder, find_supported_decoder, in_eval_mode
 from trl_gqa_adapter.storage.exported import Prompts
 
 
@@ -29,7 +29,7 @@ class _Reader(nn.Module):
 @torch.no_grad()
 def prompt_states(model: nn.Module, dtype: torch.dtype) -> Prompts:
     """They are worked out in fp32, so that a 16-bit model loses nothing when it is exported in more."""
-    if not any("adaption" in module._modules for module in model.modules()):
+    if not any(SLOT in module._modules for module in model.modules()):
         return {}
     decoder, found = find_supported_decoder(model), {}
     with in_eval_mode(decoder.owner):
@@ -48,7 +48,7 @@ def _widened(value: Any) -> Any:
 
 def _layer_inputs(decoder: Decoder) -> dict[int, Kwargs]:
     """The arguments of each attention module with a running prompt, in a pass over one token."""
-    holders = {attention: index for index, attention in decoder.attentions.items() if "adaption" in attention._modules}
+    holders = {attention: index for index, attention in decoder.attentions.items() if SLOT in attention._modules}
     indices = {attention: index for attention, index in holders.items() if prompts_of(attention).is_active()}
     found = {}
 

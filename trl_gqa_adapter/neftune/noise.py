@@ -47,7 +47,7 @@ class Hook:
     def __call__(self, *args: Any) -> Any:
         return self.action(*args)
 
-    def __reduce__(self) -> Args:
+    def __reduce__(self) -> tuple[object, ...]:
         return partial, (_do_nothing,)
 
 

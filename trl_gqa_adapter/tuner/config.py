@@ -230,9 +230,14 @@ def plan_prompts(config: AdaptionPromptConfig, decoder: Decoder) -> list[PromptP
     ]
 
 
+def task_name(config: PeftConfig) -> str:
+    """PEFT holds the task type as text or as an enum. It is empty if there is none."""
+    return getattr(config.task_type, "value", config.task_type) or ""
+
+
 def head_names(config: AdaptionPromptConfig) -> list[str]:
     """The output heads that PEFT trains and saves for this task type."""
-    return HEAD_NAMES.get(getattr(config.task_type, "value", config.task_type) or "", [])
+    return HEAD_NAMES.get(task_name(config), [])
 
 
 def has_extra_modules(config: AdaptionPromptConfig) -> bool:

@@ -8,7 +8,7 @@ from torch import nn
 
 from trl_gqa_adapter.attention.fixed_prompts import FixedPrompts
 from trl_gqa_adapter.errors import AdapterError, installed_version
-from trl_gqa_adapter.models.decoder import Decoder, check_not_tensor_parallel, find_supported_decoder
+from trl_gqa_adapter.models.decoder import SLOT, Decoder, check_not_tensor_parallel, find_supported_decoder
 from trl_gqa_adapter.parts.part import Part, PartPlan
 from trl_gqa_adapter.parts.scale import has_scales
 from trl_gqa_adapter.tuner.config import AdaptionPromptConfig, OwnConfig, head_names, plan_prompts
@@ -46,7 +46,7 @@ def make_plan(model: nn.Module, config: AdaptionPromptConfig, is_for_a_file: boo
         return pending
     decoder = find_supported_decoder(model)
     check_not_tensor_parallel(model)
-    if any(isinstance(getattr(attention, "adaption", None), FixedPrompts) for attention in decoder.attentions.values()):
+    if any(isinstance(getattr(attention, SLOT, None), FixedPrompts) for attention in decoder.attentions.values()):
         raise AdapterError(
             "This model was exported with prompts, and takes no more. Use LoRA, or go on from the adapter."
         )
